@@ -1,0 +1,27 @@
+"""Sparse attention for long-context decoding, built around Faster Flash Decoding (FFD).
+
+Shapes everywhere: B sequences, Hq query heads, Hkv KV heads, G = Hq / Hkv, T tokens, D channels.
+"""
+
+from importlib import import_module
+from types import ModuleType
+
+from ffd_lab.config import Config
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.decode import Result, decode
+
+__version__ = "0.1.0"
+__all__ = ["Config", "KVCache", "Result", "decode"]
+
+_SUBMODULES = ("bench", "hf", "plots", "reference", "traces", "widgets")
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Submodules load on first use, since some of them pull in torch or matplotlib.
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -1,0 +1,57 @@
+"""Checks of single settings. Each returns the value in its plain Python form or raises."""
+
+import math
+from collections.abc import Sequence
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class MissingDependencyError(ImportError, ValueError):
+    """What was asked for needs a package that is not installed."""
+
+
+def require(purpose: str, extra: str, *packages: str) -> None:
+    """Name the missing `packages` and the command that installs them."""
+    missing = [name for name in packages if find_spec(name) is None]
+    if missing:
+        note = " Triton exists for Linux only." if "triton" in missing else ""
+        raise MissingDependencyError(
+            f"{purpose} needs {' and '.join(missing)}. In a clone of ffd_lab, run: "
+            f'pip install ".[{extra}]".{note}'
+        )
+
+
+def check_choice(name: str, value: Any, choices: Sequence[T]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return choices[choices.index(value)]
+
+
+def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    if not low <= int(value) <= high:
+        expected = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise ValueError(f"{name} must be a number, got {value!r}")
+    if not low <= float(value) <= high:  # false for NaN too
+        expected = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return float(value)
+
+
+def check_delta(delta: Any) -> float:
+    return check_number("delta", delta, 0)
+
+
+def check_scale(scale: Any, head_dim: int) -> float:
+    """The factor on q·k, by default 1 / sqrt(D). The bounds keep scores within float32."""
+    return head_dim**-0.5 if scale is None else check_number("scale", scale, 1e-9, 1e6)

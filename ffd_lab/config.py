@@ -1,0 +1,108 @@
+"""The settings of the method, and its three presets."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, Self
+
+from ffd_lab._checks import check_choice, check_delta, check_integer
+
+PRESETS = ("centered", "paper", "released")
+
+
+@dataclass(frozen=True)
+class Config:
+    """How keys are stored and how blocks are chosen. `Config()` is the `paper` preset.
+
+    Attributes:
+        delta: Blocks within this many nats of the pseudo-max are kept. `math.inf` keeps all.
+        bits: Width of the codes that the scan reads: 1, 2, 4 or 8.
+        quantizer: Levels are "symmetric" about zero, or "centered" on each channel's range.
+        residual: How the rest of a key is stored: "fp8" (e4m3), "int8" or "none".
+        page_size: Tokens quantized together, a power of two.
+        block_size: Tokens kept or skipped together, a power of two. By default a whole page.
+        pseudo_max: The best "scan" score of the first and last sealed page, the best "refined"
+            score of those pages and the tail, or the "true" maximum: the best refined score of
+            all tokens, which takes a full pass and serves only as an ablation.
+        sink_tokens: Blocks that hold any of the first this many tokens are always kept.
+        keep_last_page: Whether the last sealed page is always kept.
+        compensate: Whether skipped tokens count with their scan score and their page's mean value.
+    """
+
+    delta: float = 5.0
+    _: KW_ONLY
+    bits: int = 2
+    quantizer: Literal["symmetric", "centered"] = "symmetric"
+    residual: Literal["fp8", "int8", "none"] = "fp8"
+    page_size: int = 128
+    block_size: int = None  # type: ignore[assignment]  # an int once constructed
+    pseudo_max: Literal["scan", "refined", "true"] = "scan"
+    sink_tokens: int = 0
+    keep_last_page: bool = False
+    compensate: bool = False
+
+    def __post_init__(self) -> None:
+        page_size = _check_power_of_two("page_size", self.page_size)
+        block_size = page_size if self.block_size is None else self.block_size
+        checked = {
+            "delta": check_delta(self.delta),
+            "bits": check_choice("bits", check_integer("bits", self.bits), (1, 2, 4, 8)),
+            "quantizer": check_choice("quantizer", self.quantizer, ("symmetric", "centered")),
+            "residual": check_choice("residual", self.residual, ("fp8", "int8", "none")),
+            "page_size": page_size,
+            "block_size": _check_power_of_two("block_size", block_size),
+            "pseudo_max": check_choice("pseudo_max", self.pseudo_max, ("scan", "refined", "true")),
+            "sink_tokens": check_integer("sink_tokens", self.sink_tokens, low=0),
+            "keep_last_page": check_choice("keep_last_page", self.keep_last_page, (False, True)),
+            "compensate": check_choice("compensate", self.compensate, (False, True)),
+        }
+        if block_size > page_size:
+            raise ValueError(
+                f"block_size must be at most page_size ({page_size}), got {block_size}"
+            )
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def paper(cls, delta: float = 5.0, **changes: Any) -> Self:
+        """The authors' method as they describe it: a cut at exp(-delta)."""
+        return cls(delta, **changes)
+
+    @classmethod
+    def released(cls, delta: float = 5.0, **changes: Any) -> Self:
+        """The authors' method as their kernel runs it: a cut at 2 ** -delta.
+
+        `delta` is in bits here. The config holds it in nats, like every other.
+        """
+        return cls(check_delta(delta) * math.log(2), **changes)
+
+    @classmethod
+    def centered(cls, delta: float = 5.0, **changes: Any) -> Self:
+        """This project's variant: centered codes, small blocks and a refined pseudo-max."""
+        page_size = _check_power_of_two("page_size", changes.get("page_size", cls.page_size))
+        choices: dict[str, Any] = {
+            "quantizer": "centered",
+            "residual": "int8",
+            "block_size": min(16, page_size),
+            "pseudo_max": "refined",
+            "sink_tokens": 16,
+            "keep_last_page": True,
+        }
+        return cls(delta, **(choices | changes))
+
+    @classmethod
+    def preset(cls, name: str, delta: float = 5.0, **changes: Any) -> Self:
+        """The preset called `name`, with `delta` in that preset's own unit."""
+        return getattr(cls, check_choice("preset", name, PRESETS))(delta, **changes)
+
+
+def check_config(config: Any) -> Config:
+    if not isinstance(config, Config):
+        raise ValueError(f"config must be a Config, such as Config.centered(), got {config!r}")
+    return config
+
+
+def _check_power_of_two(name: str, value: Any) -> int:
+    number = check_integer(name, value, low=1)
+    if number & (number - 1):
+        raise ValueError(f"{name} must be a power of two, got {number}")
+    return number

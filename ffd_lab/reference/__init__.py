@@ -1,0 +1,42 @@
+"""The method in plain NumPy, one short function per step, written to be read.
+
+The functions of single steps work on one KV head and accept any leading axes. They check nothing.
+`explain`, `dense_attention` and `flash_decode` take whole batches and check their input.
+"""
+
+from ffd_lab.reference.attention import attend, dense_attention, flash_decode, merge
+from ffd_lab.reference.explain import Explanation, explain
+from ffd_lab.reference.quantize import (
+    Pages,
+    coarse_keys,
+    encode,
+    encode_residual,
+    page_statistics,
+    residual_keys,
+    seal,
+)
+from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, score, select
+from ffd_lab.reference.step import sparse_attention, traffic
+
+__all__ = [
+    "Explanation",
+    "Pages",
+    "Scores",
+    "attend",
+    "block_scores",
+    "coarse_keys",
+    "dense_attention",
+    "encode",
+    "encode_residual",
+    "explain",
+    "flash_decode",
+    "merge",
+    "page_statistics",
+    "pseudo_max",
+    "residual_keys",
+    "score",
+    "seal",
+    "select",
+    "sparse_attention",
+    "traffic",
+]

@@ -1,0 +1,162 @@
+"""One decode step with everything in between laid open, beside the dense truth."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ffd_lab._arrays import Array
+from ffd_lab.config import Config, check_config
+from ffd_lab.reference import selection
+from ffd_lab.reference.attention import grouped_inputs, softmax
+from ffd_lab.reference.quantize import seal
+from ffd_lab.reference.step import sparse_attention, traffic
+
+
+def explain(
+    q: Array, k: Array, v: Array, config: Config, *, scale: float | None = None
+) -> "Explanation":
+    """Run one step on q [B, Hq, D] and unquantized k, v [B, Hkv, T, D]."""
+    groups, k, v = grouped_inputs(q, k, v, scale)
+    sealed = k.shape[-2] - k.shape[-2] % check_config(config).page_size
+    pages = seal(k[..., :sealed, :], config)
+    scores = selection.score(groups, pages, k[..., sealed:, :], config)
+    exact, values = groups @ k.astype(np.float64).mT, v.astype(np.float64)
+    weights, _ = softmax(exact)
+    return Explanation(config, scores, exact, weights, values, weights @ values)
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """What `explain` found, in float64. Scores are in nats, and S tokens lie in sealed pages."""
+
+    config: Config
+    _scores: selection.Scores  # these five have the axes [B, Hkv, G, ...] or [B, Hkv, T, D]
+    _exact: np.ndarray
+    _weights: np.ndarray
+    _values: np.ndarray
+    _dense: np.ndarray
+
+    def with_delta(self, delta: float) -> "Explanation":
+        """The same step at another δ in nats. No score is computed again."""
+        return replace(self, config=replace(self.config, delta=delta))
+
+    @property
+    def scan_scores(self) -> np.ndarray:
+        """Scores from the codes alone: [B, Hq, S]."""
+        return _by_query_head(self._scores.scan)
+
+    @property
+    def refined_scores(self) -> np.ndarray:
+        """Scores from codes and residuals, which kept blocks are attended with: [B, Hq, S]."""
+        return _by_query_head(self._scores.refined)
+
+    @property
+    def exact_scores(self) -> np.ndarray:
+        """Scores from the unquantized keys, tail included: [B, Hq, T]."""
+        return _by_query_head(self._exact)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Dense attention's weights: [B, Hq, T]."""
+        return _by_query_head(self._weights)
+
+    @cached_property
+    def scan_block_scores(self) -> np.ndarray:
+        """The best scan score of each block: [B, Hq, blocks]."""
+        return selection.block_scores(self.scan_scores, self.config.block_size)
+
+    @cached_property
+    def exact_block_scores(self) -> np.ndarray:
+        """The best exact score of each block: [B, Hq, blocks]."""
+        return selection.block_scores(self._sealed(self.exact_scores), self.config.block_size)
+
+    @cached_property
+    def block_mass(self) -> np.ndarray:
+        """Dense attention's weight on each block: [B, Hq, blocks]."""
+        shape = (*self.scan_block_scores.shape, self.config.block_size)
+        return self._sealed(self.weights).reshape(shape).sum(axis=-1)
+
+    @cached_property
+    def pseudo_max(self) -> np.ndarray:
+        """The stand-in for the best score: [B, Hq]."""
+        return _by_query_head(selection.pseudo_max(self._scores, self.config))
+
+    @property
+    def true_max(self) -> np.ndarray:
+        """The best exact score: [B, Hq]."""
+        return self.exact_scores.max(axis=-1)
+
+    @property
+    def threshold(self) -> np.ndarray:
+        """The pseudo-max less δ: [B, Hq]."""
+        return self.pseudo_max - self.config.delta
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """The blocks that each KV head reads: bool [B, Hkv, blocks]."""
+        threshold = self.threshold.reshape(self._exact.shape[:3])
+        return selection.select(self._scores, threshold, self.config)
+
+    @property
+    def attended(self) -> np.ndarray:
+        """`kept`, repeated for each query head of a group: bool [B, Hq, blocks]."""
+        return self.kept.repeat(self._exact.shape[2], axis=1)
+
+    @property
+    def wrongly_skipped(self) -> np.ndarray:
+        """Skipped blocks whose exact score is within δ of the true max: bool [B, Hq, blocks]."""
+        cut = self.true_max[..., None] - self.config.delta
+        return ~self.attended & (self.exact_block_scores >= cut)
+
+    @property
+    def skipped_mass(self) -> np.ndarray:
+        """Dense attention's true weight on the skipped blocks: [B, Hq]."""
+        return self.block_mass.sum(axis=-1, where=~self.attended)
+
+    @cached_property
+    def output(self) -> np.ndarray:
+        """The sparse step's output: [B, Hq, D]."""
+        output, _ = sparse_attention(self._scores, self.kept, self._values, self.config)
+        return _by_query_head(output)
+
+    @property
+    def dense_output(self) -> np.ndarray:
+        """Dense attention's output: [B, Hq, D]."""
+        return _by_query_head(self._dense)
+
+    @property
+    def error(self) -> np.ndarray:
+        """‖output − dense‖ / ‖dense‖ for each query head: [B, Hq]."""
+        return relative_error(self.output, self.dense_output)
+
+    @property
+    def kept_fraction(self) -> float:
+        """The share of blocks that are read. With no sealed page the step is dense, so 1."""
+        return float(self.kept.mean()) if self.kept.size else 1.0
+
+    @property
+    def traffic(self) -> float:
+        """Bytes read from sealed pages, as a share of a dense 16-bit step's."""
+        return traffic(self.kept_fraction, self.config) if self.kept.size else 1.0
+
+    def __repr__(self) -> str:
+        return (
+            f"Explanation(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f}, "
+            f"mean error={self.error.mean():.3f})"
+        )
+
+    def _sealed(self, by_token: np.ndarray) -> np.ndarray:
+        return by_token[..., : self._scores.scan.shape[-1]]
+
+
+def relative_error(output: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """‖output − truth‖ / ‖truth‖ over the last axis; 0 where the two are equal."""
+    miss = np.linalg.norm(output - truth, axis=-1)
+    with np.errstate(divide="ignore"):
+        return miss / np.where(miss > 0, np.linalg.norm(truth, axis=-1), 1)
+
+
+def _by_query_head(grouped: np.ndarray) -> np.ndarray:
+    batch, kv_heads, group, *rest = grouped.shape
+    return grouped.reshape(batch, kv_heads * group, *rest)

@@ -1,0 +1,61 @@
+"""Scan, threshold and select: which blocks does a KV head read?
+
+S is the number of tokens in sealed pages, and the tail holds the other T - S.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ffd_lab.config import Config
+from ffd_lab.reference.quantize import Pages, coarse_keys, residual_keys
+
+
+class Scores(NamedTuple):
+    """Every score that a step could use, in nats. A kernel refines only the blocks it keeps."""
+
+    scan: np.ndarray  # [..., G, S], from the codes
+    refined: np.ndarray  # [..., G, S], from the codes and the residuals
+    tail: np.ndarray  # [..., G, T - S], from unquantized keys
+
+
+def score(q: np.ndarray, pages: Pages, tail: np.ndarray, config: Config) -> Scores:
+    """Score queries q [..., G, D], already scaled, against pages and tail keys [..., T - S, D]."""
+    scan = q @ coarse_keys(pages, config).mT
+    refined = scan + q @ residual_keys(pages, config).mT
+    return Scores(scan, refined, q @ tail.astype(np.float64).mT)
+
+
+def pseudo_max(scores: Scores, config: Config) -> np.ndarray:
+    """A cheap stand-in for each query head's best score, from both ends of the text: [..., G]."""
+    page = config.page_size
+    if config.pseudo_max == "scan":
+        seen = [scores.scan[..., :page], scores.scan[..., -page:]]
+    elif config.pseudo_max == "refined":
+        seen = [scores.refined[..., :page], scores.refined[..., -page:], scores.tail]
+    else:
+        seen = [scores.refined, scores.tail]
+    return np.concatenate(seen, axis=-1).max(axis=-1, initial=-np.inf)
+
+
+def block_scores(token_scores: np.ndarray, block_size: int) -> np.ndarray:
+    """A block scores as its best token: [..., S] -> [..., blocks]."""
+    *heads, tokens = token_scores.shape
+    return token_scores.reshape(*heads, tokens // block_size, block_size).max(axis=-1)
+
+
+def always_kept(blocks: int, config: Config) -> np.ndarray:
+    """The blocks that are read whatever they score: bool [blocks]."""
+    start = np.arange(blocks) * config.block_size
+    in_last_page = start >= blocks * config.block_size - config.page_size
+    return (start < config.sink_tokens) | (in_last_page & config.keep_last_page)
+
+
+def select(scores: Scores, threshold: np.ndarray, config: Config) -> np.ndarray:
+    """Keep a block if it reaches the threshold [..., G] of any query head: bool [..., blocks]."""
+    margin = (block_scores(scores.scan, config.block_size) - threshold[..., None]).max(axis=-2)
+    kept = (margin >= 0) | always_kept(margin.shape[-1], config)
+    if scores.tail.shape[-1] == 0:
+        # An ablation can put the threshold above every block, and softmax needs one token.
+        kept |= ~kept.any(axis=-1, keepdims=True) & (margin == margin.max(axis=-1, keepdims=True))
+    return kept

@@ -1,0 +1,40 @@
+"""Attend the kept blocks, and count the bytes that this reads."""
+
+import numpy as np
+
+from ffd_lab.config import Config
+from ffd_lab.reference.attention import Part, attend, merge
+from ffd_lab.reference.selection import Scores
+
+
+def sparse_attention(
+    scores: Scores, kept: np.ndarray, v: np.ndarray, config: Config
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Attend the blocks in kept [..., blocks] and the tail, with values v [..., T, D].
+
+    Returns the output [..., G, D] and, with compensation, the estimated skipped mass [..., G].
+    """
+    sealed = scores.scan.shape[-1]
+    read = kept.repeat(config.block_size, axis=-1)[..., None, :]
+    blocks = attend(np.where(read, scores.refined, -np.inf), v[..., :sealed, :])
+    tail = attend(scores.tail, v[..., sealed:, :])
+    if not config.compensate:
+        return merge([blocks, tail]).output, None
+    skipped = compensation(np.where(read, -np.inf, scores.scan), v[..., :sealed, :], config)
+    whole = merge([blocks, tail, skipped])
+    return whole.output, np.exp(skipped.lse - whole.lse)
+
+
+def compensation(skipped_scores: np.ndarray, v: np.ndarray, config: Config) -> Part:
+    """Stand in for unread values v [..., S, D] with the mean value of their page."""
+    *heads, sealed, channels = v.shape
+    pages = v.reshape(*heads, sealed // config.page_size, config.page_size, channels)
+    return attend(skipped_scores, pages.mean(axis=-2).repeat(config.page_size, axis=-2))
+
+
+def traffic(kept_fraction: float, config: Config) -> float:
+    """Bytes read from sealed pages, as a share of what a dense 16-bit step reads from them."""
+    vectors_per_page = 1 + (config.quantizer == "centered") + config.compensate
+    scan_bits = config.bits + 16 * vectors_per_page / config.page_size
+    kept_bits = 16 + (0 if config.residual == "none" else 8)
+    return (scan_bits + kept_bits * kept_fraction) / 32
