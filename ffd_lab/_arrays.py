@@ -33,6 +33,10 @@ def on_gpu(x: Array) -> bool:
     return getattr(x, "is_cuda", False)
 
 
+def in_graph_capture(x: Array) -> bool:
+    return on_gpu(x) and sys.modules["torch"].cuda.is_current_stream_capturing()
+
+
 def dtype_name(x: Array) -> str:
     return _NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
 
@@ -59,9 +63,11 @@ def to_tensor(x: Array) -> Any:
     return torch.from_numpy(x)
 
 
-def like(x: Array, model: Array) -> Array:
-    """`x` in the array type and on the device of `model`. Its dtype stays."""
-    return to_numpy(x) if isinstance(model, np.ndarray) else to_tensor(x).to(model.device)
+def like(x: Array, model: Array, dtype: str | None = None) -> Array:
+    """`x` in the array type and on the device of `model`, and in `dtype` if that is given."""
+    if isinstance(model, np.ndarray):
+        return to_numpy(x) if dtype is None else to_numpy(x).astype(FLOATS[dtype], copy=False)
+    return to_tensor(x).to(model.device, dtype and getattr(sys.modules["torch"], dtype))
 
 
 def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:

@@ -1,0 +1,135 @@
+"""The KV cache that users hold. It checks all input before a back end's store sees it."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from ffd_lab import _arrays
+from ffd_lab._arrays import Array
+from ffd_lab._checks import check_choice, check_integer
+from ffd_lab.config import Config, check_config
+from ffd_lab.kernels import backends
+from ffd_lab.kernels.store import Store
+
+
+class KVCache:
+    """Keys as few-bit codes and residuals, and values as they came, for a batch of sequences.
+
+    The first `append` fixes B, Hkv, D, the dtype and the device. float64 is stored as float32.
+    `backend` is "reference", "cpu", "triton", or "auto": Triton for CUDA tensors, else the CPU.
+    """
+
+    def __init__(self, config: Config, backend: str = "auto") -> None:
+        self._config = check_config(config)
+        self._backend = check_choice("backend", backend, backends.BACKENDS)
+        backends.check_backend(backend, config)
+        self._store: Store | None = None
+
+    @classmethod
+    def from_arrays(
+        cls,
+        k: Array,
+        v: Array,
+        config: Config,
+        backend: str = "auto",
+        *,
+        lengths: Sequence[int] | None = None,
+    ) -> Self:
+        """A cache of k, v [B, Hkv, T, D], NumPy or torch. For `lengths`, see `append`."""
+        cache = cls(config, backend)
+        cache._append(k, v, lengths)
+        return cache
+
+    def append(self, k: Array, v: Array, *, lengths: Sequence[int] | None = None) -> None:
+        """Add k, v [B, Hkv, T, D], for any T. Bad input leaves the cache as it was.
+
+        With `lengths`, sequence b takes only its first lengths[b] tokens: the rest is padding.
+        """
+        self._append(k, v, lengths)
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for sequences of this length now, as a CUDA graph needs. Else optional."""
+        tokens = check_integer("tokens", tokens, low=0)
+        if self._store is None:
+            raise ValueError("the cache has no shape yet: append to it before you reserve")
+        self._store.current_lengths()
+        self._store.reserve(tokens)
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def backend(self) -> str:
+        """The back end in use. It is "auto" only until the first append."""
+        return self._backend
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The number of tokens in each sequence."""
+        return tuple(self._store.current_lengths()) if self._store else ()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of what is stored: codes, page statistics, residuals, values and tails."""
+        if self._store is None:
+            return 0
+        size, lengths = self._config.page_size, self.lengths
+        pages = sum(length // size for length in lengths)
+        return self._store.bytes_for(pages, sum(lengths) - pages * size)
+
+    @property
+    def allocated_bytes(self) -> int:
+        """`nbytes` and the room to grow. Every sequence has as much room as the longest."""
+        if (store := self._store) is None:
+            return 0
+        tail_keys = store.bytes_for(0, self._config.page_size) // 2
+        return store.batch * (store.bytes_for(store.capacity, 0) + tail_keys)
+
+    def __repr__(self) -> str:
+        lengths = list(self.lengths)
+        return f"KVCache(backend={self._backend!r}, lengths={lengths}, nbytes={self.nbytes:,})"
+
+    def _append(self, k: Array, v: Array, lengths: Sequence[int] | None) -> None:
+        _arrays.check_keys_and_values(k, v)
+        counts = _check_lengths(lengths, k.shape[0], k.shape[2])
+        dtype = _arrays.dtype_name(k).replace("64", "32")
+        store, backend = self._store, self._backend
+        if store is not None:
+            _check_fit(store, k, dtype)
+        if not _arrays.in_graph_capture(k):  # a graph cannot wait for the answer
+            _check_tokens("k", k, counts, _arrays.KEY_LIMIT)
+            _check_tokens("v", v, counts, _arrays.VALUE_LIMIT)
+        if store is None:
+            backend = backends.choose_backend(backend, self._config, k)
+            store = backends.new_store(backend, self._config, k, dtype)
+        store.reserve(max(map(sum, zip(store.current_lengths(), counts, strict=True))))
+        store.append(k, v, counts)
+        self._store, self._backend = store, backend
+
+
+def _check_lengths(lengths: Any, batch: int, tokens: int) -> list[int]:
+    if lengths is None:
+        return [tokens] * batch
+    counts = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    if not isinstance(counts, Sequence) or len(counts) != batch:
+        raise ValueError(f"lengths must hold one integer for each of B={batch}, got {lengths!r}")
+    return [check_integer(f"lengths[{b}]", n, 0, tokens) for b, n in enumerate(counts)]
+
+
+def _check_fit(store: Store, k: Array, dtype: str) -> None:
+    batch, kv_heads, _, head_dim = k.shape
+    if (batch, kv_heads, head_dim) != (store.batch, store.kv_heads, store.head_dim):
+        raise ValueError(
+            f"k and v must have shape [B={store.batch}, Hkv={store.kv_heads}, T, "
+            f"D={store.head_dim}], like the cache, got {list(k.shape)}"
+        )
+    if dtype != store.dtype:
+        raise ValueError(f"k and v must be {store.dtype}, like the cache, got {k.dtype}")
+
+
+def _check_tokens(name: str, x: Array, counts: list[int], limit: float) -> None:
+    if min(counts) == x.shape[2]:
+        _arrays.check_finite(name, x, limit)
+    else:
+        for b, count in enumerate(counts):
+            _arrays.check_finite(f"{name}[{b}]", x[b, :, :count], limit)

@@ -1,0 +1,76 @@
+"""One decode step, on whichever back end the cache has."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ffd_lab import _arrays
+from ffd_lab._arrays import Array
+from ffd_lab._checks import check_delta, check_scale
+from ffd_lab.config import Config
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.store import Step
+from ffd_lab.reference import traffic
+
+
+def decode(
+    q: Array, cache: KVCache, *, delta: float | None = None, scale: float | None = None
+) -> "Result":
+    """Attend q [B, Hq, D] to the cache, reading only the blocks within δ of the pseudo-max.
+
+    `delta` is in nats and replaces the config's for this call. `scale` multiplies q·k, and is
+    1 / sqrt(D) by default. On a GPU the call does not wait for the device, so the values of q
+    are not checked there: a NaN in gives a NaN out.
+    """
+    if not isinstance(cache, KVCache):
+        raise ValueError(f"cache must be a KVCache, got {type(cache).__name__}")
+    store = cache._store
+    if store is None or 0 in store.lengths:
+        which = "" if store is None or store.batch == 1 else f" for lengths {store.lengths}"
+        raise ValueError(f"the cache is empty{which}: every sequence needs at least one token")
+    _arrays.check_query(q, store.batch, store.kv_heads, store.head_dim)
+    if not _arrays.on_gpu(q):
+        _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
+    delta = store.config.delta if delta is None else check_delta(delta)
+    return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store.config)
+
+
+class Result:
+    """The outcome of `decode`. Arrays have q's array type and device.
+
+    Attributes:
+        output: [B, Hq, D], in q's dtype.
+        skipped_mass: With `compensate=True`, the estimated weight of what was skipped, float32
+            [B, Hq]. Otherwise None.
+    """
+
+    def __init__(self, step: Step, q: Array, config: Config) -> None:
+        self.output = _arrays.like(step.output, q, _arrays.dtype_name(q))
+        mass = step.skipped_mass
+        self.skipped_mass = None if mass is None else _arrays.like(mass, q, "float32")
+        self._expand, self._config = step.kept, config
+
+    @cached_property
+    def kept(self) -> Array:
+        """The blocks that were read: bool [B, Hkv, blocks]. False beyond a sequence's pages."""
+        return _arrays.like(self._kept[0], self.output)
+
+    @cached_property
+    def kept_fraction(self) -> float:
+        """The share of sealed blocks that were read. With no sealed page the step is dense: 1."""
+        kept, blocks = self._kept
+        return int(np.count_nonzero(kept)) / blocks if blocks else 1.0
+
+    @property
+    def traffic(self) -> float:
+        """Bytes read from sealed pages, as a share of a dense 16-bit step's. 1 with no pages."""
+        return traffic(self.kept_fraction, self._config) if self._kept[1] else 1.0
+
+    def __repr__(self) -> str:
+        return f"Result(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f})"
+
+    @cached_property
+    def _kept(self) -> tuple[np.ndarray, int]:
+        kept, lengths = self._expand()
+        pages = sum(length // self._config.page_size for length in lengths)
+        return kept, kept.shape[1] * pages * self._config.page_size // self._config.block_size

@@ -1,0 +1,121 @@
+"""The cache in main memory, and the reference's step on it."""
+
+import numpy as np
+
+from ffd_lab import reference
+from ffd_lab._arrays import FLOATS, Array, to_numpy
+from ffd_lab.config import Config
+from ffd_lab.kernels.memory import GrowingArray
+from ffd_lab.kernels.store import Step, Store
+
+_SEAL_ELEMENTS = 1 << 16  # keys quantized at once: the temporaries stay in the processor's cache
+
+
+class HostStore(Store):
+    """Codes are uint32 [pages, B, Hkv, words, page_size].
+
+    A word holds channels of one token, four to a plane: byte j of plane p is channel 4p + j of the
+    word's channels. So one shift and one mask give the four bytes that a dot instruction takes.
+    """
+
+    def __init__(self, config: Config, k: Array, dtype: str) -> None:
+        super().__init__(config, k, dtype)
+        shapes = self.page_shapes()
+        words = self.channels * config.bits // 32
+        self.paged = {
+            "codes": GrowingArray((self.batch, self.kv_heads, words, config.page_size), np.uint32),
+            "statistics": GrowingArray(shapes["statistics"], np.float16),
+            "residual": GrowingArray(shapes["residual"], np.uint8),
+            "values": GrowingArray(shapes["values"], FLOATS[dtype]),
+        }
+        self.tail = np.zeros(shapes["values"], FLOATS[dtype])
+
+    def append(self, k: Array, v: Array, counts: list[int]) -> None:
+        k, v = to_numpy(k), to_numpy(v)
+        if len(set(self.lengths)) == len(set(counts)) == 1:
+            runs = [(slice(None), self.lengths[0], counts[0])]
+        else:
+            runs = [(slice(b, b + 1), self.lengths[b], n) for b, n in enumerate(counts)]
+        # Pages are written beyond the lengths and tails last, so a failure loses nothing.
+        for rows, length, count in runs:
+            self._write_values(rows, length, v[rows, :, :count])
+            self._seal_pages(rows, length, k[rows, :, :count])
+        for rows, length, count in runs:
+            end = (length + count) % self.config.page_size
+            new = min(count, end)
+            self.tail[rows, :, end - new : end, : self.head_dim] = k[rows, :, count - new : count]
+        self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
+
+    def step(self, q: Array, scale: float, delta: float) -> Step:
+        config, heads = self.config, (self.batch, self.kv_heads)
+        groups = to_numpy(q).astype(np.float64).reshape(*heads, -1, self.head_dim) * scale
+        blocks = max(self.lengths) // config.page_size * config.page_size // config.block_size
+        output, mass = np.empty(groups.shape), np.empty(groups.shape[:-1])
+        kept = np.zeros((*heads, blocks), bool)
+        for b in range(self.batch):
+            pages, tail, values = self.read(b)
+            for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
+                head = reference.Pages._make(None if x is None else x[h] for x in pages)
+                scores = reference.score(groups[b, h], head, tail[h], config)
+                threshold = reference.pseudo_max(scores, config) - delta
+                chosen = reference.select(scores, threshold, config)
+                v = values[h].astype(np.float64)
+                output[b, h], skipped = reference.sparse_attention(scores, chosen, v, config)
+                kept[b, h, : len(chosen)] = chosen
+                mass[b, h] = skipped
+        skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
+        lengths = self.lengths
+        return Step(output.reshape(q.shape), lambda: (kept, lengths), skipped_mass)
+
+    def _write_values(self, rows: slice, length: int, v: np.ndarray) -> None:
+        values, size, done = self.paged["values"].array, self.config.page_size, 0
+        while done < v.shape[2]:
+            page, slot = divmod(length + done, size)
+            piece = v[:, :, done : done + size - slot]
+            values[page, rows, :, slot : slot + piece.shape[2], : self.head_dim] = piece
+            done += piece.shape[2]
+
+    def _seal_pages(self, rows: slice, length: int, k: np.ndarray) -> None:
+        """Quantize the pages that k [b, Hkv, T, D] completes."""
+        size = self.config.page_size
+        first, waiting = divmod(length, size)
+        stop = (length + k.shape[2]) // size
+        batch = max(1, _SEAL_ELEMENTS // (k.shape[0] * self.kv_heads * size * self.channels))
+        for page in range(first, stop, batch):
+            count = min(batch, stop - page)
+            keys = np.zeros((*k.shape[:2], count * size, self.channels), np.float32)
+            old = waiting if page == first else 0
+            keys[:, :, :old] = self.tail[rows, :, :old]
+            start = page * size - length
+            keys[:, :, old:, : self.head_dim] = k[:, :, start + old : start + count * size]
+            self._write_pages(np.s_[page : page + count, rows], reference.seal(keys, self.config))
+
+    def _write_pages(self, where: tuple, pages: reference.Pages) -> None:
+        vectors = [pages.step, pages.center][: self.paged["statistics"].array.shape[-2]]
+        packed = {"codes": self._pack(pages.codes), "statistics": np.concatenate(vectors, axis=-2)}
+        if pages.residual is not None:
+            packed["residual"] = pages.residual.view(np.uint8)
+        for name, array in packed.items():
+            self.paged[name].array[where] = np.moveaxis(array, 2, 0)
+
+    def _pack(self, codes: np.ndarray) -> np.ndarray:
+        bits = self.config.bits
+        planes = codes.view(np.uint32).reshape(*codes.shape[:-1], -1, 8 // bits)
+        words = planes[..., 0].copy()
+        for plane in range(1, 8 // bits):
+            words |= planes[..., plane] << plane * bits
+        return words.mT
+
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
+        bits = self.config.bits
+        shifts = np.arange(0, 8, bits, dtype=np.uint32)
+        planes = (codes.mT[..., None] >> shifts) & 0x01010101 * (2**bits - 1)
+        quads = planes.reshape(*planes.shape[:-2], self.channels // 4)
+        return np.ascontiguousarray(quads).view(np.uint8)
+
+    def _grow(self, pages: int) -> None:
+        for array in self.paged.values():
+            array.grow(pages)
+
+    def _fetch(self, name: str, index: tuple) -> np.ndarray:
+        return (self.tail if name == "tail" else self.paged[name].array)[index]

@@ -1,0 +1,113 @@
+"""What every back end's storage has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ffd_lab._arrays import FLOATS, Array
+from ffd_lab.config import Config
+from ffd_lab.reference.quantize import RESIDUAL_DTYPES, Pages
+
+
+class Step(NamedTuple):
+    """What a back end returns. Back ends note kept blocks tersely, and expand them if asked."""
+
+    output: Array  # [B, Hq, D]
+    # Gives bool [B, Hkv, blocks of the longest sequence], and the lengths at the time of the step.
+    kept: Callable[[], tuple[np.ndarray, list[int]]]
+    skipped_mass: Array | None = None  # [B, Hq]
+
+
+class Store(ABC):
+    """Packed keys and values. A store trusts its input: `KVCache` and `decode` check it.
+
+    Pages are the outermost axis, so growing never rearranges what is stored. With C channels
+    (D padded with zeros to suit vector loads), a store has these arrays:
+
+        codes       [pages, B, Hkv, ...]            bit-packed as the kernel likes them
+        statistics  [pages, B, Hkv, 1 or 2, C]      float16: the step, then the center if any
+        residual    [pages, B, Hkv, page_size, C]   bytes; no channels if there is no residual
+        values      [pages, B, Hkv, page_size, C]   the tail's values are in the open page
+        tail        [B, Hkv, page_size, C]          the tail's keys
+    """
+
+    def __init__(self, config: Config, k: Array, dtype: str) -> None:
+        self.config = config
+        self.batch, self.kv_heads, _, self.head_dim = k.shape
+        self.dtype = dtype
+        multiple = max(16, 32 // config.bits)
+        self.channels = -(-self.head_dim // multiple) * multiple
+        self.lengths = [0] * self.batch
+        self.capacity = 0  # pages, the open one included
+
+    def page_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one page of each array that all back ends lay out alike."""
+        heads, config = (self.batch, self.kv_heads), self.config
+        residual_channels = 0 if config.residual == "none" else self.channels
+        return {
+            "statistics": (*heads, 1 + (config.quantizer == "centered"), self.channels),
+            "residual": (*heads, config.page_size, residual_channels),
+            "values": (*heads, config.page_size, self.channels),
+        }
+
+    def bytes_for(self, pages: int, tail_tokens: int) -> int:
+        """The size of that many sealed pages and unquantized tokens, in all KV heads."""
+        shapes, size = self.page_shapes(), FLOATS[self.dtype].itemsize
+        per_token = self.channels * self.config.bits // 8 + shapes["residual"][-1]
+        per_page = self.config.page_size * (per_token + self.channels * size)
+        per_page += 2 * shapes["statistics"][-2] * self.channels
+        return self.kv_heads * (pages * per_page + tail_tokens * 2 * self.channels * size)
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for sequences of this length."""
+        pages = tokens // self.config.page_size + 1
+        if pages > self.capacity:
+            # A constant factor makes appending amortized O(1). A small one wastes little.
+            pages = max(pages, self.capacity + self.capacity // 8)
+            self._grow(pages)
+            self.capacity = pages
+
+    def current_lengths(self) -> list[int]:
+        """`lengths`, brought up to date if a device may have appended by itself."""
+        return self.lengths
+
+    def read(self, sequence: int) -> tuple[Pages, np.ndarray, np.ndarray]:
+        """One sequence unpacked: its pages, tail keys [Hkv, tail, D] and values [Hkv, T, D]."""
+        length, dim = self.current_lengths()[sequence], self.head_dim
+        sealed, in_tail = divmod(length, self.config.page_size)
+
+        def by_head(name: str, pages: int = sealed) -> np.ndarray:
+            return self._fetch(name, np.s_[:pages, sequence]).swapaxes(0, 1)
+
+        statistics = by_head("statistics")[..., :dim]
+        step = statistics[..., :1, :]
+        center = statistics[..., 1:, :] if statistics.shape[-2] == 2 else np.zeros_like(step)
+        residual = None
+        if self.config.residual != "none":
+            residual = by_head("residual")[..., :dim].view(RESIDUAL_DTYPES[self.config.residual])
+        pages = Pages(self._unpack(by_head("codes"))[..., :dim], center, step, residual)
+        values = by_head("values", sealed + 1).reshape(self.kv_heads, -1, self.channels)
+        tail = self._fetch("tail", np.s_[sequence, :, :in_tail, :dim])
+        return pages, tail, values[:, :length, :dim]
+
+    @abstractmethod
+    def append(self, k: Array, v: Array, counts: list[int]) -> None:
+        """Add the first counts[b] tokens of k, v [B, Hkv, T, D] to each sequence b."""
+
+    @abstractmethod
+    def step(self, q: Array, scale: float, delta: float) -> Step:
+        """One decode step for q [B, Hq, D]."""
+
+    @abstractmethod
+    def _grow(self, pages: int) -> None:
+        """Enlarge the arrays to this many pages."""
+
+    @abstractmethod
+    def _fetch(self, name: str, index: tuple) -> np.ndarray:
+        """Part of one of the arrays."""
+
+    @abstractmethod
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
+        """Packed pages -> uint8 [..., page_size, C]."""
