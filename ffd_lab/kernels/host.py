@@ -26,9 +26,9 @@ class HostStore(Store):
             "codes": GrowingArray((self.batch, self.kv_heads, words, config.page_size), np.uint32),
             "statistics": GrowingArray(shapes["statistics"], np.float16),
             "residual": GrowingArray(shapes["residual"], np.uint8),
-            "values": GrowingArray(shapes["values"], FLOATS[dtype]),
+            "v": GrowingArray(shapes["v"], FLOATS[dtype]),
         }
-        self.tail = np.zeros(shapes["values"], FLOATS[dtype])
+        self.tail = np.zeros(shapes["v"], FLOATS[dtype])
 
     def append(self, k: Array, v: Array, counts: list[int]) -> None:
         k, v = to_numpy(k), to_numpy(v)
@@ -68,7 +68,7 @@ class HostStore(Store):
         return Step(output.reshape(q.shape), lambda: (kept, lengths), skipped_mass)
 
     def _write_values(self, rows: slice, length: int, v: np.ndarray) -> None:
-        values, size, done = self.paged["values"].array, self.config.page_size, 0
+        values, size, done = self.paged["v"].array, self.config.page_size, 0
         while done < v.shape[2]:
             page, slot = divmod(length + done, size)
             piece = v[:, :, done : done + size - slot]

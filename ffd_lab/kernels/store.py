@@ -29,7 +29,7 @@ class Store(ABC):
         codes       [pages, B, Hkv, ...]            bit-packed as the kernel likes them
         statistics  [pages, B, Hkv, 1 or 2, C]      float16: the step, then the center if any
         residual    [pages, B, Hkv, page_size, C]   bytes; no channels if there is no residual
-        values      [pages, B, Hkv, page_size, C]   the tail's values are in the open page
+        v           [pages, B, Hkv, page_size, C]   the tail's values are in the open page
         tail        [B, Hkv, page_size, C]          the tail's keys
     """
 
@@ -49,7 +49,7 @@ class Store(ABC):
         return {
             "statistics": (*heads, 1 + (config.quantizer == "centered"), self.channels),
             "residual": (*heads, config.page_size, residual_channels),
-            "values": (*heads, config.page_size, self.channels),
+            "v": (*heads, config.page_size, self.channels),
         }
 
     def bytes_for(self, pages: int, tail_tokens: int) -> int:
@@ -88,7 +88,7 @@ class Store(ABC):
         if self.config.residual != "none":
             residual = by_head("residual")[..., :dim].view(RESIDUAL_DTYPES[self.config.residual])
         pages = Pages(self._unpack(by_head("codes"))[..., :dim], center, step, residual)
-        values = by_head("values", sealed + 1).reshape(self.kv_heads, -1, self.channels)
+        values = by_head("v", sealed + 1).reshape(self.kv_heads, -1, self.channels)
         tail = self._fetch("tail", np.s_[sequence, :, :in_tail, :dim])
         return pages, tail, values[:, :length, :dim]
 

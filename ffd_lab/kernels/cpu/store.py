@@ -35,7 +35,7 @@ class CpuStore(HostStore):
             paged["codes"].array,
             paged["statistics"].array.view(np.uint8),
             paged["residual"].array,
-            paged["values"].array.view(np.uint8),
+            paged["v"].array.view(np.uint8),
             self.tail.view(np.uint8),
             np.array(lengths, np.int64),
             *self._settings,

@@ -1,0 +1,105 @@
+"""Appending in Triton, with the lengths on the device so that a CUDA graph can replay it.
+
+It stores the very bits that `reference.seal` gives, provided that multiplies and adds are not fused.
+"""
+
+import triton
+import triton.language as tl
+
+from ffd_lab._arrays import KEY_LIMIT, VALUE_LIMIT
+from ffd_lab.kernels.gpu.numbers import narrow, round_to_even, to_fp8, widen
+
+CHANNELS = tl.constexpr(16)  # for each program
+NO_ROOM, NOT_FINITE = tl.constexpr(1), tl.constexpr(2)
+_KEY_LIMIT, _VALUE_LIMIT = tl.constexpr(KEY_LIMIT), tl.constexpr(VALUE_LIMIT)
+
+
+@triton.jit
+def seal(cache: tl.tuple, slot: tl.tensor, keys: tl.tensor, channel: tl.tensor, S: tl.constexpr) -> None:
+    """Quantize some channels of a page, keys [page, n] in float32."""
+    middle: tl.constexpr = (2**S.bits - 1) / 2
+    low, high = tl.min(keys, axis=0, keep_dims=True), tl.max(keys, axis=0, keep_dims=True)
+    statistics = cache.statistics + slot * ((1 + S.centered) * S.channels) + channel
+    if S.centered:
+        center = ((high + low) * 0.5).to(tl.float16)
+        tl.store(statistics + S.channels, center)
+    else:
+        center = tl.zeros(low.shape, tl.float16)
+    center = center.to(tl.float32)
+    steps = tl.full(low.shape, middle + 0.5 * S.centered, tl.float32)
+    needed = tl.div_rn(tl.maximum(high - center, center - low), steps)
+    nearest = needed.to(tl.float16)
+    rounded_up = nearest.to(tl.int16, bitcast=True) + (nearest.to(tl.float32) < needed).to(tl.int16)
+    tl.store(statistics, rounded_up.to(tl.float16, bitcast=True))
+    step = rounded_up.to(tl.float16, bitcast=True).to(tl.float32)
+
+    divisor = tl.broadcast_to(tl.where(step > 0, step, 1.0), keys.shape)
+    level = round_to_even(tl.div_rn(keys - center, divisor) + middle)
+    codes = tl.minimum(tl.maximum(level, 0.0), 2 * middle)
+    token = tl.arange(0, S.page)[:, None]
+    shifted = codes.to(tl.int32) << (token // S.word_rows * S.bits)
+    words = tl.sum(tl.reshape(shifted, (16 // S.bits, S.word_rows, CHANNELS)), axis=0)
+    word_row = slot * S.word_rows + tl.arange(0, S.word_rows)[:, None]
+    tl.store(cache.codes + word_row * S.channels + channel, words.to(tl.int16))
+
+    error = (keys - center) - step * (codes - middle)
+    place = cache.residual + (slot * S.page + token) * S.channels + channel
+    if S.residual == "fp8":
+        tl.store(place, to_fp8(error))
+    elif S.residual == "int8":
+        units = round_to_even(tl.div_rn(error, divisor) * 254)
+        tl.store(place, tl.minimum(tl.maximum(units, -127.0), 127.0).to(tl.int8))
+
+
+@triton.jit
+def load_tokens(x: tl.tensor, strides: tl.tuple, row: tl.tensor, token: tl.tensor, count: tl.tensor, channel: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """x[b, h, token, channel] in float32, and 0 for tokens outside 0 to count."""
+    x += row // S.kv_heads * strides[0] + row % S.kv_heads * strides[1]
+    place = x + token.to(tl.int64) * strides[2] + channel.to(tl.int64) * strides[3]
+    real = (token >= 0) & (token < count) & (channel < S.head_dim)
+    return widen(tl.load(place, mask=real, other=0))
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity"])
+def append_kernel(cache: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, counts: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, S: tl.constexpr) -> None:
+    """Each program fills 16 channels of one page of one row.
+
+    A sequence gains counts[b] tokens, or `tokens` if counts is None.
+    """
+    row, rows = tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    sequence = row // S.kv_heads
+    length = tl.load(cache.lengths + sequence)
+    count = tokens if counts is None else tl.load(counts + sequence)
+    page, end = length // S.page + tl.program_id(0), length + count
+    token, channel = tl.arange(0, S.page)[:, None], tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    if end // S.page >= capacity:
+        tl.store(cache.faults + sequence, NO_ROOM)
+    elif page * S.page < end:
+        slot, new = page.to(tl.int64) * rows + row, page * S.page + token - length
+        stored: tl.constexpr = cache.v.dtype.element_ty
+        keys = load_tokens(k, k_strides, row, new, count, channel, S)
+        values = load_tokens(v, v_strides, row, new, count, channel, S)
+        fine = (tl.abs(keys) <= _KEY_LIMIT) & (tl.abs(values) <= _VALUE_LIMIT)
+        if tl.min(fine.to(tl.int32)) == 0:
+            tl.store(cache.faults + sequence, NOT_FINITE)
+        place = cache.v + (slot * S.page + token) * S.channels + channel
+        tl.store(place, narrow(values, stored), mask=(new >= 0) & (new < count))
+
+        tail = cache.tail + (row * S.page + token) * S.channels + channel
+        if (page + 1) * S.page <= end:
+            waiting = widen(tl.load(tail, mask=new < 0, other=0))
+            seal(cache, slot, tl.where(new < 0, waiting, keys), channel, S)
+        if tl.program_id(0) == 0:  # only this program reads the old tail, so it writes the new one
+            tl.debug_barrier()
+            last = end // S.page * S.page + token - length
+            newest = load_tokens(k, k_strides, row, last, count, channel, S)
+            tl.store(tail, narrow(newest, stored), mask=(last >= 0) & (last < count))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def advance_kernel(cache: tl.tuple, counts: tl.tensor, tokens: tl.tensor) -> None:
+    """Add the new tokens to one sequence's length, unless its append failed."""
+    sequence = tl.program_id(0)
+    count = tokens if counts is None else tl.load(counts + sequence)
+    if tl.load(cache.faults + sequence) == 0:
+        tl.store(cache.lengths + sequence, tl.load(cache.lengths + sequence) + count)

@@ -1,0 +1,100 @@
+"""Compile the Triton kernels for a card that is not here, and read the machine code."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ffd_lab.config import Config
+from ffd_lab.kernels.gpu.interpreter import LOCK
+from ffd_lab.kernels.gpu.store import TritonStore
+
+ARCHITECTURES = (75, 80, 89, 90)
+
+
+class AbsentCard:
+    """A device whose launches compile exactly what a card's would, and run nothing."""
+
+    torch_device = torch.device("cpu")
+    warps = 1024
+
+    def __init__(self, architecture: int) -> None:
+        self.architecture, self.has_bfloat16 = architecture, architecture >= 80
+        self.compiled: list[Any] = []
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        with LOCK, patch.object(triton.runtime.driver, "_active", self):
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+        if compiled not in self.compiled:
+            self.compiled.append(compiled)
+
+    # What Triton asks of a driver before it compiles.
+    def get_current_device(self) -> str:
+        return f"sm_{self.architecture}"
+
+    def get_current_stream(self, device: str) -> None:
+        return None
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """One compiled kernel."""
+
+    name: str
+    warps: int
+    registers: int  # for each thread
+    spilled_bytes: int  # each thread's stack frame
+    shared_bytes: int
+    instructions: dict[int, str]  # SASS by address
+
+    @classmethod
+    def read(cls, compiled: Any) -> "MachineCode":
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder) / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path]
+            text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", text))
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", text)
+        return cls(
+            compiled.name,
+            compiled.metadata.num_warps,
+            int(usage["REG"]),
+            int(usage["STACK"]),
+            compiled.metadata.shared,
+            {int(address, 16): line for address, line in lines},
+        )
+
+    def loops(self) -> list[Counter[str]]:
+        """Opcode counts of the page loop without the loop inside it, and of that inner loop."""
+        jumps = [(re.search(r"BRA.* 0x([0-9a-f]+)", s), a) for a, s in self.instructions.items()]
+        spans = [range(int(j[1], 16), a + 1) for j, a in jumps if j and int(j[1], 16) < a]
+        outer, inner = sorted(spans, key=len, reverse=True)[:2]
+        return [self._opcodes(set(outer) - set(inner)), self._opcodes(set(inner))]
+
+    def _opcodes(self, addresses: set[int]) -> Counter[str]:
+        lines = (line for address, line in self.instructions.items() if address in addresses)
+        return Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in lines)
+
+
+def compile_step(
+    architecture: int, config: Config, dtype: str, *, group: int = 4, head_dim: int = 128
+) -> dict[str, MachineCode]:
+    """The kernels of an append and a decode step, by name."""
+    card = AbsentCard(architecture)
+    k = torch.zeros((1, 8, 1, head_dim), dtype=getattr(torch, dtype))
+    store = TritonStore(config, k, dtype, card)
+    store.reserve(1)
+    store.append(k, k, [1])
+    store.step(k[:, :, 0].repeat(1, group, 1), 1.0, 1.0)
+    return {compiled.name: MachineCode.read(compiled) for compiled in card.compiled}

@@ -1,0 +1,42 @@
+"""Where Triton kernels run: on a CUDA card, or in the interpreter."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from ffd_lab.kernels.gpu.interpreter import interpret
+
+
+class Interpreter:
+    """Right, and slow: it takes about a second for a few thousand tokens."""
+
+    torch_device = torch.device("cpu")
+    has_bfloat16 = False  # its bfloat16 arithmetic is silently wrong
+    warps = 8  # few programs, but enough for splits to meet
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        interpret(kernel, grid, *arguments)
+
+
+class Card:
+    def __init__(self, torch_device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(torch_device)
+        self.torch_device = torch_device
+        self.has_bfloat16 = properties.major >= 8
+        # Warps that run at once: a multiprocessor has registers for 8 that take all they can.
+        self.warps = 8 * properties.multi_processor_count
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        with torch.cuda.device(self.torch_device):
+            kernel[grid](*arguments, **options)
+
+
+@cache
+def device_for(where: torch.device | None) -> Card | Interpreter:
+    """The device for data that lies `where`: its card, else any card, else the interpreter."""
+    if where is not None and where.type == "cuda":
+        return Card(where)
+    if torch.cuda.is_available():
+        return Card(torch.device("cuda", torch.cuda.current_device()))
+    return Interpreter()

@@ -1,0 +1,146 @@
+"""The Triton back end: the cache as torch tensors, and the launches of its kernels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffd_lab import _arrays
+from ffd_lab._arrays import Array
+from ffd_lab.config import Config
+from ffd_lab.kernels.gpu import append, kernel
+from ffd_lab.kernels.gpu.device import device_for
+from ffd_lab.kernels.gpu.shape import Shape, shape_for
+from ffd_lab.kernels.store import Step, Store
+
+
+class TritonStore(Store):
+    """Codes are int16 [pages, B, Hkv, word_rows, C], as `Shape` explains."""
+
+    def __init__(self, config: Config, k: Array, dtype: str, device: Any = None) -> None:
+        super().__init__(config, k, dtype)
+        self.device = device or device_for(k.device if _arrays.on_gpu(k) else None)
+        shapes, stored = self.page_shapes(), getattr(torch, dtype)
+        words = (self.batch, self.kv_heads, self._shape().word_rows, self.channels)
+        self.tensors = kernel.Cache(
+            codes=self._empty((0, *words), torch.int16),
+            statistics=self._empty((0, *shapes["statistics"]), torch.float16),
+            residual=self._empty((0, *shapes["residual"]), torch.int8),
+            v=self._empty((0, *shapes["v"]), stored),
+            tail=self._empty(shapes["v"], stored),
+            lengths=self._empty((self.batch,), torch.int32).zero_(),
+            faults=self._empty((self.batch,), torch.int32).zero_(),
+        )
+        self._in_a_graph = False  # whether a CUDA graph holds the tensors' addresses
+        self._graph_appends = False  # whether the lengths can change without the host's knowledge
+
+    def current_lengths(self) -> list[int]:
+        if self._graph_appends and not _arrays.in_graph_capture(self.tensors.lengths):
+            self._raise_faults()
+            self.lengths = self.tensors.lengths.tolist()
+        return self.lengths
+
+    def append(self, k: Array, v: Array, counts: list[int]) -> None:
+        capturing = _arrays.in_graph_capture(self.tensors.lengths)
+        tokens, ragged = max(counts), None
+        if min(counts) != tokens:
+            if capturing:
+                raise ValueError("lengths cannot differ between sequences in a CUDA graph")
+            ragged = torch.tensor(counts, dtype=torch.int32, device=self.device.torch_device)
+        k, v, cache = self._argument(self._here(k)), self._argument(self._here(v)), self._cache()
+        pages = (tokens + self.config.page_size - 2) // self.config.page_size + 1
+        self.device.launch(
+            append.append_kernel,
+            (pages, self.batch * self.kv_heads, self.channels // append.CHANNELS.value),
+            *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity, self._shape()),
+            enable_fp_fusion=False,
+        )
+        self.device.launch(append.advance_kernel, (self.batch,), cache, ragged, tokens, num_warps=1)
+        if capturing:  # nothing has run yet
+            self._in_a_graph = self._graph_appends = True
+        else:
+            self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
+
+    def step(self, q: Array, scale: float, delta: float) -> Step:
+        self._in_a_graph |= _arrays.in_graph_capture(self.tensors.lengths)
+        q, rows = self._here(q).contiguous(), self.batch * self.kv_heads
+        heads = self.batch * q.shape[1]
+        shape = self._shape(heads // rows)
+        warps = warps_for(shape, self.dtype)
+        # From the capacity and not the length, so that a graph stays right as the sequence grows.
+        splits = max(1, min(self.capacity - 1, self.device.warps // (warps * rows)))
+        count = shape.tiles + splits
+        parts = tuple(self._empty((heads, count, n)) for n in (1, 1, shape.padded_channels))
+        maxima = self._empty((rows, 3 * shape.tiles, shape.padded_group))
+        marks = self._empty((self.capacity, rows, shape.blocks_in_tile), torch.int32)
+        output, lengths = torch.empty_like(q), torch.empty_like(self.tensors.lengths)
+
+        cache, query, launch = self._cache(), self._argument(q), self.device.launch
+        ends = cache, query, scale, maxima, parts, count, shape
+        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps)
+        fused = cache, query, scale, delta, maxima, marks, parts, count, shape
+        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps)
+        merge = cache, parts, count, self._argument(output), lengths, shape
+        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, num_warps=4)
+        return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
+
+    def _raise_faults(self) -> None:
+        for sequence, fault in enumerate(self.tensors.faults.tolist()):
+            if fault:
+                no_room = fault == append.NO_ROOM.value
+                cause = "more tokens than were reserved" if no_room else "k or v that is not finite"
+                raise ValueError(f"a CUDA graph appended {cause} to sequence {sequence}")
+
+    def _shape(self, group: int = 1) -> Shape:
+        return shape_for(self.config, self.kv_heads, group, self.head_dim, self.channels)
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device.torch_device)
+
+    def _here(self, x: Array) -> torch.Tensor:
+        x = _arrays.to_tensor(x)
+        return x.to(self.device.torch_device, torch.float32 if x.dtype == torch.float64 else None)
+
+    def _argument(self, x: torch.Tensor) -> torch.Tensor:
+        lacking = x.dtype == torch.bfloat16 and not self.device.has_bfloat16
+        return x.view(torch.int16) if lacking else x
+
+    def _cache(self) -> kernel.Cache:
+        return kernel.Cache._make(map(self._argument, self.tensors))
+
+    def _grow(self, pages: int) -> None:
+        if self._in_a_graph or _arrays.in_graph_capture(self.tensors.lengths):
+            raise ValueError(
+                "the cache is full, and cannot move while a CUDA graph uses it: "
+                "call cache.reserve(tokens) before capturing"
+            )
+        for name in ("v", "residual", "codes", "statistics"):
+            old = getattr(self.tensors, name)
+            new = self._empty((pages, *old.shape[1:]), old.dtype)
+            new[: self.capacity] = old[: self.capacity]
+            self.tensors = self.tensors._replace(**{name: new})
+
+    def _fetch(self, name: str, index: tuple) -> np.ndarray:
+        return _arrays.to_numpy(getattr(self.tensors, name)[index])
+
+    def _unpack(self, codes: np.ndarray) -> np.ndarray:
+        bits = self.config.bits
+        planes = [(codes >> shift) & (2**bits - 1) for shift in range(0, 16, bits)]
+        return np.concatenate(planes, axis=-2).astype(np.uint8)
+
+
+def warps_for(shape: Shape, dtype: str) -> int:
+    """The fewest warps whose registers hold a program's tensors. One needs no barriers."""
+    load = shape.padded_channels * max(shape.tile // 16, shape.padded_group // 4) // 128
+    return min(8, max(1, load * (4 if dtype == "float32" else 1)))
+
+
+def _expand_marks(marks: torch.Tensor, lengths: list[int], shape: Shape) -> tuple[np.ndarray, list[int]]:
+    """Marks [pages, rows, blocks_in_tile] -> bool [B, Hkv, blocks]."""
+    pages = np.array(lengths) // shape.page
+    by_row = _arrays.to_numpy(marks[: pages.max()]).swapaxes(0, 1)
+    tile = np.arange(0, shape.tiles, max(1, shape.block // shape.tile))
+    bits = ((by_row[:, :, None, :] >> tile[:, None]) & 1).astype(bool)
+    kept = bits.reshape(len(lengths), shape.kv_heads, pages.max(), shape.page // shape.block)
+    kept &= (np.arange(pages.max()) < pages[:, None])[:, None, :, None]  # the rest was not written
+    return kept.reshape(*kept.shape[:2], pages.max() * kept.shape[-1]), lengths
