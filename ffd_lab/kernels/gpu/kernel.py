@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ffd_lab.kernels.gpu.numbers import add_pairs, from_fp8, halves, in_pairs, narrow, widen
+from ffd_lab.kernels.gpu.numbers import add_pairs, from_fp8, halves, in_pairs, narrow, unpack, widen
 
 
 class Cache(NamedTuple):
@@ -47,46 +47,42 @@ def load_rows(table: tl.tensor, rows: tl.tensor, wanted: tl.tensor, S: tl.conste
 
 
 @triton.jit
-def scan(cache: tl.tuple, slot: tl.tensor, q: tl.tensor, gain: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def load_statistics(cache: tl.tuple, slot: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """A page's step and center, [C] each. Symmetric codes have no center, and ignore it."""
+    channel = tl.arange(0, S.padded_channels)
+    place = cache.statistics + slot * ((1 + S.centered) * S.channels) + channel
+    mask = exists & (channel < S.channels)
+    step = tl.load(place, mask=mask, other=0)
+    return step, tl.load(place + S.channels, mask=mask, other=0) if S.centered else step
+
+
+@triton.jit
+def scan(cache: tl.tuple, slot: tl.tensor, step: tl.tensor, center: tl.tensor, q: tl.tensor, gain: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Scan a page. Returns a tuple of scores [tile, H], one for each tile, and q·step [C, 2H]."""
-    token, channel = tl.arange(0, S.tile), tl.arange(0, S.padded_channels)
+    token = tl.arange(0, S.tile)
     words = load_rows(cache.codes + slot * (S.word_rows * S.channels), token % S.word_rows, token >= 0, S)
     if S.word_rows < S.tile:
         words = words >> (token // S.word_rows * S.bits).to(tl.int16)[:, None]
-    statistics = cache.statistics + slot * ((1 + S.centered) * S.channels)
-    step = tl.load(statistics + channel, mask=channel < S.channels, other=0)
     folded = halves(q * step.to(tl.float32)[:, None], tl.float16)
 
     # The score of a key whose codes are all 0.
     base = tl.dot(tl.full(words.shape, (1 - 2**S.bits) / 2, tl.float16), folded)
     if S.centered:
-        center = load_rows(statistics + S.channels, token * 0, token >= 0, S)
-        base = tl.dot(center, halves(q, tl.float16), base)
+        base = tl.dot(tl.broadcast_to(center[None, :], words.shape), halves(q, tl.float16), base)
     base = add_pairs(base) * gain
 
     scores = ()
-    for tile in tl.static_range(tl.constexpr(S.tiles)):
+    for tile in tl.static_range(S.tiles):
         codes, worth = unpack(words, tile * (16 // S.tiles), S.bits)
         scores += (tl.fma(add_pairs(tl.dot(codes, folded)), gain * worth, base),)
     return scores, folded
 
 
 @triton.jit
-def unpack(words: tl.tensor, first_bit: tl.constexpr, bits: tl.constexpr) -> tl.tuple:
-    """The codes at `first_bit` of each word as float16, and the factor that makes them integers.
-
-    Masked bits in a float16's mantissa are already a subnormal number: no conversion is needed.
-    """
-    shift: tl.constexpr = 8 if first_bit >= 8 else 0
-    codes = (words >> shift) & ((2**bits - 1) << (first_bit - shift))
-    return codes.to(tl.float16, bitcast=True), 2.0 ** (24 - first_bit + shift)
-
-
-@triton.jit
 def pick(scores: tl.tuple, tile: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """scores[tile]. Registers cannot be indexed at run time."""
     chosen = scores[0]
-    for other in tl.static_range(1, tl.constexpr(S.tiles)):
+    for other in tl.static_range(1, S.tiles):
         chosen = tl.where(tile == other, scores[other], chosen)
     return chosen
 
@@ -98,7 +94,7 @@ def select(scores: tl.tuple, threshold: tl.tensor, forced: tl.tensor, S: tl.cons
     Blocks that begin before the page's token `forced` are kept whatever they score.
     """
     hits = tl.zeros(scores[0].shape, tl.int32)
-    for tile in tl.static_range(tl.constexpr(S.tiles)):
+    for tile in tl.static_range(S.tiles):
         hits |= tl.where(scores[tile] >= threshold, 1 << tile, 0)
     by_block = tl.reshape(tl.reduce_or(hits, 1), (S.blocks_in_tile, S.tile // S.blocks_in_tile))
     start = tl.arange(0, S.blocks_in_tile) * S.block
@@ -106,7 +102,7 @@ def select(scores: tl.tuple, threshold: tl.tensor, forced: tl.tensor, S: tl.cons
     marks = tl.reduce_or(by_block, 1) | ((1 << forced_tiles) - 1)
     span: tl.constexpr = S.block // S.tile
     if span > 1:  # a block of several tiles takes them all
-        for first in tl.static_range(0, tl.constexpr(S.tiles), span):
+        for first in tl.static_range(0, S.tiles, span):
             marks |= tl.where(marks & ((2**span - 1) << first) != 0, (2**span - 1) << first, 0)
     return marks
 
@@ -181,7 +177,8 @@ def ends_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, maxima: tl.tens
             scores = exact
     elif pages > 0:
         slot = tl.where(piece < 2 * S.tiles, 0, pages - 1).to(tl.int64) * rows + row
-        scanned, folded = scan(cache, slot, query, gain, S)
+        step, center = load_statistics(cache, slot, pages > 0, S)
+        scanned, folded = scan(cache, slot, step, center, query, gain, S)
         scores = pick(scanned, tile, S)
         if S.refined_max and S.residual != "none":
             residual = load_rows(cache.residual + slot * (S.page * S.channels), token, token >= 0, S)
@@ -209,10 +206,13 @@ def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tens
     query, gain = load_query(q, row, scale, S)
     threshold = load_threshold(maxima, row, delta, S)
     peak, total, output = new_softmax(S)
-    page = tl.program_id(1)
+    page, splits = tl.program_id(1), tl.num_programs(1)
+    slot = page.to(tl.int64) * rows + row
+    step, center = load_statistics(cache, slot, page < pages, S)
     while page < pages:
-        slot = page.to(tl.int64) * rows + row
-        scanned, folded = scan(cache, slot, query, gain, S)
+        # Statistics come a page ahead, so that folding them overlaps the wait for the codes.
+        next_step, next_center = load_statistics(cache, slot + splits * rows, page + splits < pages, S)
+        scanned, folded = scan(cache, slot, step, center, query, gain, S)
         forced = S.sink_tokens - page * S.page
         if S.keep_last_page:
             forced = tl.where(page == pages - 1, S.page, forced)
@@ -225,15 +225,17 @@ def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tens
                 token = tile * S.tile + tl.arange(0, S.tile)
                 by_token = tl.broadcast_to(marks[:, None], (S.blocks_in_tile, S.tile // S.blocks_in_tile))
                 wanted = ((tl.reshape(by_token, (S.tile,)) >> tile) & 1 != 0) | (S.blocks_in_tile == 1)
-                values = load_rows(cache.v + slot * (S.page * S.channels), token, wanted, S)
+                start = slot * (S.page * S.channels)
+                if S.residual != "none":  # in this order the compiler overlaps the two loads
+                    residual = load_rows(cache.residual + start, token, wanted, S)
+                values = load_rows(cache.v + start, token, wanted, S)
                 scores = pick(scanned, tile, S)
                 if S.residual != "none":
-                    residual = load_rows(cache.residual + slot * (S.page * S.channels), token, wanted, S)
                     scores = refine(scores, residual, query, folded, gain, S)
                 scores = tl.where(wanted[:, None], scores, float("-inf"))
                 peak, total, output = attend((peak, total, output), scores, values)
             pending, tile = pending >> 1, tile + 1
-        page += tl.num_programs(1)
+        page, slot, step, center = page + splits, slot + splits * rows, next_step, next_center
     store_part((peak, total, output), parts, row, S.tiles + tl.program_id(1), part_count, S)
 
 

@@ -50,6 +50,24 @@ def to_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def unpack(words: tl.tensor, first_bit: tl.constexpr, bits: tl.constexpr) -> tl.tuple:
+    """The codes at `first_bit` of int16 words as float16, and the factor that makes them integers.
+
+    Bits in a float16's mantissa are already a subnormal number, so a mask is the whole conversion.
+    They are moved to bits 4 to 9, since tensor cores are reported to round relative to exponents.
+    Two words share each 32-bit instruction.
+    """
+    span: tl.constexpr = 6 // bits * bits  # codes this close together share one shift
+    shift: tl.constexpr = (first_bit + 2 * span - 4) // span * span - 2 * span
+    even, odd = tl.split(tl.reshape(words.to(tl.uint16, bitcast=True), (words.shape[0], words.shape[1] // 2, 2)))
+    both = even.to(tl.uint32) | (odd.to(tl.uint32) << 16)
+    both = both >> shift if shift >= 0 else both << -shift
+    both &= 0x10001 * ((2**bits - 1) << (first_bit - shift))
+    codes = tl.reshape(tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16)), words.shape)
+    return codes.to(tl.float16, bitcast=True), 2.0 ** (24 - first_bit + shift)
+
+
+@triton.jit
 def halves(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 [n, 2m] with columns in equal pairs -> 16-bit pairs that add up to them.
 

@@ -1,14 +1,15 @@
 """What the Triton kernels are compiled for. Lengths, δ and the scale are not part of it."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
 
 from triton import next_power_of_2
+from triton.language import constexpr
 
 from ffd_lab.config import Config
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed by identity at every launch: `shape_for` caches them
 class Shape:
     """Compile-time constants. Triton's tensors have power-of-two sizes, hence the padded ones.
 
@@ -35,6 +36,11 @@ class Shape:
     refined_max: bool
     sink_tokens: int
     keep_last_page: bool
+
+    @cached_property
+    def constants(self) -> "Shape":
+        """The same, with every field marked as a constant for Triton."""
+        return Shape(**{name: constexpr(value) for name, value in asdict(self).items()})
 
 
 @cache

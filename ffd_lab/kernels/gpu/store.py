@@ -52,10 +52,11 @@ class TritonStore(Store):
         self.device.launch(
             append.append_kernel,
             (pages, self.batch * self.kv_heads, self.channels // append.CHANNELS.value),
-            *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity, self._shape()),
+            *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity),
+            self._shape().constants,
             enable_fp_fusion=False,
         )
-        self.device.launch(append.advance_kernel, (self.batch,), cache, ragged, tokens, num_warps=1)
+        self.device.launch(append.advance_kernel, (self.batch,), cache, ragged, tokens, num_warps=1, enable_fp_fusion=False)
         if capturing:  # nothing has run yet
             self._in_a_graph = self._graph_appends = True
         else:
@@ -76,12 +77,12 @@ class TritonStore(Store):
         output, lengths = torch.empty_like(q), torch.empty_like(self.tensors.lengths)
 
         cache, query, launch = self._cache(), self._argument(q), self.device.launch
-        ends = cache, query, scale, maxima, parts, count, shape
-        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps)
-        fused = cache, query, scale, delta, maxima, marks, parts, count, shape
-        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps)
-        merge = cache, parts, count, self._argument(output), lengths, shape
-        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, num_warps=4)
+        ends = cache, query, scale, maxima, parts, count, shape.constants
+        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps, enable_fp_fusion=True)
+        fused = cache, query, scale, delta, maxima, marks, parts, count, shape.constants
+        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps, enable_fp_fusion=True)
+        merge = cache, parts, count, self._argument(output), lengths, shape.constants
+        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, enable_fp_fusion=True)
         return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
 
     def _raise_faults(self) -> None:
