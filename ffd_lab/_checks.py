@@ -39,6 +39,28 @@ def check_integer(name: str, value: Any, low: float = -math.inf, high: float = m
     return int(value)
 
 
+def check_integers(
+    name: str, values: Any, low: float, high: float = math.inf, count: int | None = None
+) -> list[int]:
+    """A list, array or tensor of integers: `count` of them, or else at least one."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        raise ValueError(f"{name} must be a list of integers, got {type(values).__name__}")
+    if not items or len(items) != (count or len(items)):
+        raise ValueError(f"{name} must hold {count or 'some'} integers, got {len(items)}")
+    return [check_integer(f"{name}[{i}]", item, low, high) for i, item in enumerate(items)]
+
+
+def check_memory(what: str, nbytes: float) -> None:
+    """Refuse what cannot fit, rather than have the system kill the process halfway."""
+    import psutil
+
+    if nbytes > (available := psutil.virtual_memory().available):
+        raise ValueError(
+            f"{what} needs {nbytes / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free"
+        )
+
+
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise ValueError(f"{name} must be a number, got {value!r}")

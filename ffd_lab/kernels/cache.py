@@ -1,11 +1,11 @@
 """The KV cache that users hold. It checks all input before a back end's store sees it."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
-from ffd_lab._checks import check_choice, check_integer
+from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab.config import Config, check_config
 from ffd_lab.kernels import backends
 from ffd_lab.kernels.store import Store
@@ -91,7 +91,10 @@ class KVCache:
 
     def _append(self, k: Array, v: Array, lengths: Sequence[int] | None) -> None:
         _arrays.check_keys_and_values(k, v)
-        counts = _check_lengths(lengths, k.shape[0], k.shape[2])
+        batch, _, tokens, _ = k.shape
+        counts = [tokens] * batch
+        if lengths is not None:
+            counts = check_integers("lengths", lengths, 0, tokens, count=batch)
         dtype = _arrays.dtype_name(k).replace("64", "32")
         store, backend = self._store, self._backend
         if store is not None:
@@ -105,15 +108,6 @@ class KVCache:
         store.reserve(max(map(sum, zip(store.current_lengths(), counts, strict=True))))
         store.append(k, v, counts)
         self._store, self._backend = store, backend
-
-
-def _check_lengths(lengths: Any, batch: int, tokens: int) -> list[int]:
-    if lengths is None:
-        return [tokens] * batch
-    counts = lengths.tolist() if hasattr(lengths, "tolist") else lengths
-    if not isinstance(counts, Sequence) or len(counts) != batch:
-        raise ValueError(f"lengths must hold one integer for each of B={batch}, got {lengths!r}")
-    return [check_integer(f"lengths[{b}]", n, 0, tokens) for b, n in enumerate(counts)]
 
 
 def _check_fit(store: Store, k: Array, dtype: str) -> None:

@@ -1,0 +1,62 @@
+"""Reading users' text, and writing files whole or not at all."""
+
+import codecs
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: PathLike, encoding: str | None = None) -> str:
+    """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark."""
+    data = Path(path).read_bytes()
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    advice = "Save it as UTF-8, or name its encoding (such as cp1252 or utf-16-le)."
+    try:
+        text = data.decode(encoding or marked)
+    except LookupError:
+        raise ValueError(f"encoding must name a text encoding, got {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}, is not {error.encoding} text. {advice}") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds zero bytes, so it is not {encoding or marked} text. {advice}")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_writable(path: PathLike) -> Path:
+    """Fail before a long job, and not after it."""
+    path = Path(path)
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: the folder {path.parent} is read-only")
+    return path
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` if the block ends well."""
+    path = check_writable(path).resolve()
+    draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        draft.touch(exist_ok=False)
+        mode = (path if path.exists() else draft).stat().st_mode
+        yield draft
+        draft.chmod(mode)  # some writers put a private file in the draft's place
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

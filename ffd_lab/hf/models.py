@@ -1,0 +1,118 @@
+"""Loading a model, and what differs between models and between versions of transformers."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+# Arguments of an attention function that do not change what it computes.
+_HARMLESS = {
+    "cache_position",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "sliding_window",  # it is in the mask too, and callers deal with such layers
+    "use_cache",
+}
+_KNOWN = {"softcap": "soft-capped scores", "s_aux": "sink logits", "dropout": "dropout"}
+
+
+def load(name: str, revision: str | None = None) -> tuple[Any, Any]:
+    """A causal model and its tokenizer from the hub or a folder. No remote code is run."""
+    options = {"revision": revision, "trust_remote_code": False}
+    cuda = torch.cuda.is_available()
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto" if cuda else torch.float32, **options
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except Exception as error:  # a failed download comes as any of a dozen types
+        where = "that folder" if Path(name).is_dir() else "the Hugging Face hub"
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"cannot load the model {name!r} from {where}: {cause}") from error
+    model.config._commit_hash = _commit(model, revision or "main")
+    return model.to("cuda" if cuda else "cpu").eval(), tokenizer
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
+        raise ValueError(f"model must be a causal Hugging Face model, got {type(model).__name__}")
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"{type(model).__name__} is an encoder-decoder, and FFD needs a causal model")
+    config = model.config.get_text_config()
+    if getattr(config, "kv_lora_rank", None):
+        raise ValueError(f"{type(model).__name__} uses latent attention, which is not supported")
+    if not getattr(model, "_supports_attention_backend", False):
+        raise ValueError(
+            f"{type(model).__name__} does not use transformers' attention interface, so its "
+            "attention cannot be reached"
+        )
+
+
+def check_window(model: Any, tokens: int) -> None:
+    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if window is not None and tokens > window:
+        raise ValueError(f"{tokens:,} tokens are past the model's window of {window:,}")
+
+
+def check_plain_attention(module: Any, options: dict[str, Any]) -> None:
+    """Refuse any argument of the attention function that plain causal softmax would ignore."""
+    for name, value in options.items():
+        unused = value is None or (name == "dropout" and value == 0) or (name == "is_causal" and value)
+        if not unused and name not in _HARMLESS:
+            what = f"{_KNOWN[name]} ({name})" if name in _KNOWN else f"the unknown argument {name!r}"
+            advice = ": call model.eval()" if name == "dropout" else ""
+            raise ValueError(f"{type(module).__name__} uses {what}, which is not supported{advice}")
+
+
+def register_attention(name: str, function: Callable[..., Any]) -> None:
+    transformers.AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, sdpa_mask)  # else a padded batch gets no mask at all
+
+
+def cache_argument(model: Any) -> str:
+    """The name under which the model's forward takes, and returns, its cache."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def feed(model: Any, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+    """Run ids [B, n] after `cache`. Returns the last position's logits [B, vocabulary] and it."""
+    name = cache_argument(model)
+    only_last = "logits_to_keep" in inspect.signature(model.forward).parameters
+    options = {name: cache} | ({"logits_to_keep": 1} if only_last else {})
+    output = model(input_ids=ids.to(model.device), use_cache=True, **options)
+    return output.logits[:, -1], getattr(output, name)
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """What a result needs to say about the model that gave it."""
+    name = model.name_or_path
+    return {
+        "model": (Path(name).name if Path(name).is_dir() else name) or type(model).__name__,
+        "revision": _commit(model),
+        "model_dtype": str(model.dtype).removeprefix("torch."),
+        "transformers": transformers.__version__,
+    }
+
+
+def _commit(model: Any, revision: str | None = None) -> str | None:
+    """The hub commit that a model came from, if that is certain. transformers 5.27 forgets it."""
+    if known := getattr(model.config, "_commit_hash", None):
+        return known
+    with suppress(ValueError):  # a folder's path is no name on the hub
+        path = try_to_load_from_cache(model.name_or_path, "config.json", revision=revision)
+        if isinstance(path, str):
+            snapshot = Path(path).parent
+            if revision or len(list(snapshot.parent.iterdir())) == 1:
+                return snapshot.name
+    return None

@@ -1,0 +1,181 @@
+"""Record a trace from a model's own attention calls."""
+
+import os
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ffd_lab import traces
+from ffd_lab._checks import check_choice, check_integer, check_integers
+from ffd_lab.hf import models
+
+_NAME = "ffd_lab_capture"
+_CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
+
+
+def capture(
+    model: Any,
+    text: str | Sequence[int],
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    layers: Sequence[int] | None = None,
+    steps: int | Sequence[int] = 8,
+    generate: int = 0,
+    max_tokens: int | None = None,
+    dtype: str = "float16",
+    progress: bool = True,
+) -> traces.Trace:
+    """Run a causal model over a text, and record q, k and v as its attention receives them.
+
+    Args:
+        model: A name on the hub, a folder, or a loaded model (then pass its `tokenizer`).
+        text: A string, taken as it is with no chat template, or token ids.
+        revision: The branch or commit of a model that is given by name.
+        layers: Layer numbers. By default all that attend to the whole text.
+        steps: How many of the last tokens are decode steps, or the steps' token positions.
+        generate: Tokens to add to the text by greedy decoding. They count as its last tokens.
+        max_tokens: Cut the text to this many tokens first.
+        dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".
+    """
+    check_choice("dtype", dtype, ("float16", "bfloat16", "float32"))
+    generate = check_integer("generate", generate, low=0)
+    max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, low=1)
+    if isinstance(model, str | os.PathLike):
+        model, own_tokenizer = models.load(os.fspath(model), revision)
+        tokenizer = own_tokenizer if tokenizer is None else tokenizer
+    elif revision is not None:
+        raise ValueError("revision applies only to a model that is given by name")
+    models.check_model(model)
+    ids = _token_ids(model, text, tokenizer)[:max_tokens]
+    length = len(ids) + generate
+    models.check_window(model, length)
+    if layers is not None:
+        last_layer = model.config.get_text_config().num_hidden_layers - 1
+        layers = check_integers("layers", layers, 0, last_layer)
+    if isinstance(steps, Sequence) or getattr(steps, "ndim", 0):
+        positions = sorted(set(check_integers("steps", steps, 0, length - 1)))
+    else:
+        positions = list(range(length))[-check_integer("steps", steps, low=1) :]
+
+    recorder = _Recorder(layers, positions, length, getattr(torch, dtype))
+    _run(model, ids, recorder, progress)
+    if missing := sorted(set(layers or ()) - set(recorder.k)):
+        raise ValueError(f"layers {missing} have no softmax attention to record")
+    if not recorder.k:
+        raise ValueError("no layer attends to the whole text: all have a sliding window, or none")
+    settings = {"generated_tokens": generate, "max_tokens": max_tokens, "dtype": dtype}
+    return traces.from_arrays(
+        {layer: torch.stack(queries) for layer, queries in recorder.q.items()},
+        recorder.k,
+        recorder.v,
+        positions=positions,
+        scale=recorder.scale,
+        tokens=None if tokenizer is None else _token_texts(tokenizer, ids),
+        token_ids=ids,
+        info={"source": "model", **models.describe(model), "settings": settings},
+    )
+
+
+class _Recorder:
+    """An attention function that keeps what it is given."""
+
+    def __init__(self, layers: Sequence[int] | None, positions: list[int], length: int, dtype: torch.dtype) -> None:
+        self.layers, self.positions, self.length, self.dtype = layers, positions, length, dtype
+        self.start = 0  # the position of the first token in the current pass
+        self.q: dict[int, list[torch.Tensor]] = {}
+        self.k: dict[int, torch.Tensor] = {}
+        self.v: dict[int, torch.Tensor] = {}
+        self.scale: dict[int, float] = {}
+
+    def __call__(self, module: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float | None = None, **options: Any) -> Any:
+        models.check_plain_attention(module, options)
+        output, _ = sdpa_attention_forward(module, q, k, v, mask, scaling=scaling, **options)
+        layer, stop = module.layer_idx, self.start + q.shape[2]
+        if self.layers is not None and layer not in self.layers:
+            return output, None
+        if (window := options.get("sliding_window")) and window < self.length:
+            if self.layers is None:
+                return output, None
+            raise ValueError(f"layer {layer} has a sliding window of {window}, so FFD does not apply")
+        if layer not in self.k:
+            self.q[layer], self.scale[layer] = [], q.shape[3] ** -0.5 if scaling is None else scaling
+            for store, x in ((self.k, k), (self.v, v)):
+                store[layer] = torch.empty((x.shape[1], self.length, x.shape[3]), dtype=self.dtype)
+        self.k[layer][:, self.start : stop] = k[0, :, -q.shape[2] :]
+        self.v[layer][:, self.start : stop] = v[0, :, -q.shape[2] :]
+        for position in self.positions:
+            if self.start <= position < stop:
+                _check_sees_all(layer, module, mask, position - self.start, position + 1, k.shape[2] == stop)
+                self.q[layer].append(q[0, :, position - self.start].to("cpu", self.dtype, copy=True))
+        return output, None
+
+
+def _check_sees_all(layer: int, module: Any, mask: Any, row: int, seen: int, all_keys: bool) -> None:
+    """A trace stands for plain causal attention. Some models say otherwise only in their mask."""
+    if mask is None:
+        plain = getattr(module, "is_causal", True)
+    else:
+        line = mask[0, :, row]
+        plain = mask.dtype == torch.bool and line[:, :seen].all() and not line[:, seen:].any()
+    if not (plain and all_keys):
+        raise ValueError(
+            f"layer {layer} is not plain causal attention over the whole text (a window, chunks "
+            "or a bias): choose other layers"
+        )
+
+
+_recorder: ContextVar[_Recorder] = ContextVar("recorder")
+models.register_attention(_NAME, lambda *arguments, **options: _recorder.get()(*arguments, **options))
+
+
+@torch.inference_mode()
+def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> None:
+    """Feed all of `ids`, which gains the generated tokens."""
+    original, token = model.config._attn_implementation, _recorder.set(recorder)
+    cache, bar = None, tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress)
+    try:
+        model.set_attn_implementation(_NAME)
+        while recorder.start < recorder.length:
+            piece = ids[recorder.start : recorder.start + _CHUNK]
+            logits, cache = models.feed(model, torch.tensor([piece]), cache)
+            recorder.start += len(piece)
+            bar.update(len(piece))
+            if recorder.start == len(ids) < recorder.length:
+                ids.append(int(logits.argmax()))
+    finally:
+        bar.close()
+        model.set_attn_implementation(original)
+        _recorder.reset(token)
+
+
+def _token_ids(model: Any, text: Any, tokenizer: Any) -> list[int]:
+    if isinstance(text, str):
+        if tokenizer is None:
+            raise ValueError("pass the model's tokenizer, or give token ids as the text")
+        if not text:
+            raise ValueError("text is empty")
+        text = tokenizer(text, verbose=False)["input_ids"]
+    return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)
+
+
+def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Texts that join to the whole. A character of several tokens goes to the last of them."""
+    texts, context, done = [], 0, 0
+
+    def decode(start: int, stop: int) -> str:
+        return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
+
+    for stop in range(1, len(ids) + 1):
+        # After the token before it, since some tokenizers drop a space that comes first.
+        text = decode(context, stop)[len(decode(context, done)) :]
+        if text.endswith("\ufffd") and stop - done < 8 and stop < len(ids):
+            texts.append("")
+        else:
+            texts.append(text)
+            context, done = done, stop
+    return texts

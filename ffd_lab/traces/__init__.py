@@ -1,0 +1,13 @@
+"""Queries, keys and values to study: recorded from a model, brought by you, or synthetic."""
+
+from pathlib import Path
+
+from ffd_lab.traces.generator import synthetic
+from ffd_lab.traces.trace import Layer, Trace, from_arrays, load
+
+__all__ = ["Layer", "Trace", "example", "from_arrays", "load", "synthetic"]
+
+
+def example() -> Trace:
+    """The bundled trace: SmolLM2-135M-Instruct recalls a password from 3,000 tokens earlier."""
+    return load(Path(__file__).parent / "data" / "example.safetensors")

@@ -1,0 +1,98 @@
+"""The trace file: safetensors, with one JSON entry in its metadata. See docs/traces.md."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ffd_lab._files import PathLike, replacing
+
+VERSION = 1
+_KEY = "ffd_lab.trace"
+
+
+class Header(NamedTuple):
+    scales: dict[int, float]  # by layer
+    positions: list[int]
+    tokens: Sequence[str] | None
+    token_ids: Sequence[int] | None
+    info: dict[str, Any]
+
+
+def write(path: PathLike, header: Header, layers: Mapping[int, Any]) -> None:
+    header = header._replace(scales={number: layer.scale for number, layer in layers.items()})
+    try:
+        metadata = {_KEY: json.dumps({"version": VERSION, **header._asdict()}, allow_nan=False)}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"info must hold only what JSON can store: {error}") from None
+    tensors = {
+        f"layers.{number}.{name}": np.ascontiguousarray(getattr(layer, name))
+        for number, layer in layers.items()
+        for name in "qkv"
+    }
+    with replacing(path) as draft:
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+
+
+class TraceFile:
+    """A trace file whose header has been read. It holds no file open."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).absolute()
+        if not self.path.is_file():
+            raise ValueError(f"there is no trace file at {path}")
+        with blaming(path), safe_open(self.path, "numpy") as opened:
+            self._stamp = self._current_stamp()
+            self.header = _parse(opened.metadata() or {})
+            shapes = [
+                [opened.get_slice(f"layers.{layer}.{name}").get_shape() for name in "qk"]
+                for layer in self.header.scales
+            ]
+            sizes = {(q[0], k[1]) for q, k in shapes}
+            if len(sizes) != 1:
+                raise ValueError("it has no layers, or they differ in steps or tokens")
+        self.steps, self.length = sizes.pop()
+
+    def read(self, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if not self.path.is_file() or self._current_stamp() != self._stamp:
+            raise ValueError(f"{self.path} has changed since it was opened: load it again")
+        with blaming(self.path), safe_open(self.path, "numpy") as opened:
+            q, k, v = (opened.get_tensor(f"layers.{layer}.{name}") for name in "qkv")
+        return q, k, v
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Say which file a fault lies in."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot read the trace {path}: {error}") from None
+    except (SafetensorError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it is damaged, cut short, or not a safetensors file ({error})"
+        raise ValueError(f"cannot read the trace {path}: {cause}") from None
+
+
+def _parse(metadata: dict[str, str]) -> Header:
+    if _KEY not in metadata:
+        raise ValueError("ffd_lab did not write it. For your own arrays, use traces.from_arrays")
+    fields = json.loads(metadata[_KEY])
+    if fields["version"] != VERSION:
+        raise ValueError(
+            f"it has format version {fields['version']}, and this ffd_lab reads up to {VERSION}. "
+            "Upgrade ffd_lab"
+        )
+    header = Header._make(fields[name] for name in Header._fields)
+    return header._replace(scales={int(layer): scale for layer, scale in header.scales.items()})

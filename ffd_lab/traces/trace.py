@@ -1,0 +1,173 @@
+"""A trace: what attention saw in some layers of a model, at some decode steps of one text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ffd_lab import _arrays, reference
+from ffd_lab._arrays import Array
+from ffd_lab._checks import check_choice, check_integer, check_integers, check_scale
+from ffd_lab._files import PathLike
+from ffd_lab.config import Config
+from ffd_lab.traces import file
+
+
+class Layer(NamedTuple):
+    """One layer as it was recorded, after RoPE. A score is scale · q·k."""
+
+    q: np.ndarray  # [steps, Hq, D]
+    k: np.ndarray  # [Hkv, T, D]
+    v: np.ndarray  # [Hkv, T, D]
+    scale: float
+
+
+class Trace:
+    """Get one from `example`, `load`, `from_arrays`, `synthetic` or `ffd_lab.hf.capture`.
+
+    Attributes:
+        layers: The model's numbers of the recorded layers.
+        positions: For each step, the index of its token. It attends to tokens 0 to that one.
+        tokens: The text of each token, or None.
+        token_ids: The model's number for each token, or None.
+        info: Where the trace came from: "source", and for a model its name, revision and settings.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[int],
+        read: Callable[[int], Layer],
+        positions: Sequence[int],
+        tokens: Sequence[str] | None,
+        token_ids: Sequence[int] | None,
+        info: Mapping[str, Any],
+    ) -> None:
+        self.layers, self.positions = tuple(layers), tuple(positions)
+        self.tokens = None if tokens is None else tuple(tokens)
+        self.token_ids = None if token_ids is None else tuple(token_ids)
+        self.info = dict(info)
+        self._read = read
+        self._latest: tuple[int, Layer] | None = None
+
+    def layer(self, layer: int) -> Layer:
+        """The arrays of one of `layers`, read-only. From a file, only this one is loaded."""
+        layer = check_choice("layer", check_integer("layer", layer), self.layers)
+        latest = self._latest
+        if latest is None or latest[0] != layer:
+            q, k, v, scale = self._read(layer)
+            latest = self._latest = layer, Layer(_read_only(q), _read_only(k), _read_only(v), scale)
+        return latest[1]
+
+    def inputs(self, layer: int, step: int = -1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """q [1, Hq, D] and k, v [1, Hkv, T, D] of one step, ready for `KVCache` and `decode`.
+
+        If the model's scale is not the default 1 / sqrt(D), the difference is multiplied into q.
+        """
+        step = check_integer("step", step, -len(self.positions), len(self.positions) - 1)
+        q, k, v, scale = self.layer(layer)
+        seen, factor = self.positions[step] + 1, scale * q.shape[-1] ** 0.5
+        query = q[step] if abs(factor - 1) < 1e-7 else q[step].astype(np.float32) * factor
+        return query[None].copy(), k[None, :, :seen], v[None, :, :seen]
+
+    def explain(self, config: Config, layer: int, step: int = -1) -> reference.Explanation:
+        """One step in the reference, with everything in between. Its batch is this one text."""
+        return reference.explain(*self.inputs(layer, step), config)
+
+    def text(self, start: int = 0, stop: int | None = None) -> str:
+        """The text of tokens[start:stop], or "" if the trace has none."""
+        return "".join((self.tokens or ())[start:stop])
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file, whole or not at all."""
+        header = file.Header({}, list(self.positions), self.tokens, self.token_ids, self.info)
+        file.write(path, header, {layer: self.layer(layer) for layer in self.layers})
+
+    def __repr__(self) -> str:
+        origin = self.info.get("model") or self.info.get("source")
+        sizes = f"{max(self.positions) + 1:,} tokens, {len(self.positions)} steps"
+        return f"Trace({origin}: layers {list(self.layers)}, {sizes})"
+
+
+def from_arrays(
+    q: Array | Mapping[int, Array],
+    k: Array | Mapping[int, Array],
+    v: Array | Mapping[int, Array],
+    *,
+    positions: Sequence[int] | None = None,
+    scale: float | Mapping[int, float] | None = None,
+    tokens: Sequence[str] | None = None,
+    token_ids: Sequence[int] | None = None,
+    info: Mapping[str, Any] | None = None,
+) -> Trace:
+    """A trace of q [steps, Hq, D] and k, v [Hkv, T, D], NumPy or torch, after RoPE.
+
+    For several layers, pass dictionaries by layer number; plain arrays become layer 0. By default
+    the steps are the last tokens. The trace shares the arrays' memory where it can.
+    """
+    qs, ks, vs = (x if isinstance(x, Mapping) else {0: x} for x in (q, k, v))
+    scales = scale if isinstance(scale, Mapping) else dict.fromkeys(qs, scale)
+    if not qs or not set(qs) == set(ks) == set(vs) == set(scales):
+        found = ", ".join(str(list(x)) for x in (qs, ks, vs, scales))
+        raise ValueError(f"q, k, v and scale must have the same layers, at least one, got {found}")
+    layers = {check_integer("a layer", i, low=0): _layer(qs[i], ks[i], vs[i], scales[i]) for i in qs}
+    sizes = {(len(layer.q), layer.k.shape[1]) for layer in layers.values()}
+    if len(sizes) > 1:
+        raise ValueError(f"all layers must have the same (steps, T), got {sorted(sizes)}")
+    steps, length = sizes.pop()
+    if positions is None and steps > length:
+        raise ValueError(f"q [steps, Hq, D] has {steps} steps, but k has only T={length} tokens")
+    positions = range(length - steps, length) if positions is None else positions
+    header = _header(positions, tokens, token_ids, {"source": "arrays"} if info is None else info, steps, length)
+    return Trace(sorted(layers), layers.__getitem__, *header)
+
+
+def load(path: PathLike) -> Trace:
+    """Open a trace that `Trace.save` wrote. Its layers are read when they are used."""
+    opened = file.TraceFile(path)
+    with file.blaming(path):
+        scales, *fields = opened.header
+        header = _header(*fields, opened.steps, opened.length)  # type: ignore[call-arg]
+    return Trace(sorted(scales), _FileReader(opened), *header)
+
+
+class _FileReader(NamedTuple):  # not a closure, so that traces can be sent to other processes
+    opened: file.TraceFile
+
+    def __call__(self, layer: int) -> Layer:
+        arrays = self.opened.read(layer)
+        with file.blaming(self.opened.path):
+            return _layer(*arrays, self.opened.header.scales[layer])
+
+
+def _layer(q: Array, k: Array, v: Array, scale: float | None) -> Layer:
+    _arrays.check_array("q", q, ("steps", "Hq", "D"))
+    _arrays.check_keys_and_values(k, v, ("Hkv", "T", "D"))
+    if q.shape[2] != k.shape[2] or q.shape[1] % k.shape[0]:
+        raise ValueError(
+            f"q [steps, Hq, D] must have the D of k [Hkv, T, D], and Hq a multiple of Hkv, got "
+            f"{list(q.shape)} and {list(k.shape)}"
+        )
+    q, k, v = map(_arrays.to_numpy, (q, k, v))
+    _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
+    _arrays.check_finite("k", k, _arrays.KEY_LIMIT)
+    _arrays.check_finite("v", v, _arrays.VALUE_LIMIT)
+    return Layer(q, k, v, check_scale(scale, q.shape[2]))
+
+
+def _header(positions: Any, tokens: Any, token_ids: Any, info: Any, steps: int, length: int) -> tuple:
+    positions = check_integers("positions", positions, 0, length - 1, count=steps)
+    if token_ids is not None:
+        token_ids = check_integers("token_ids", token_ids, low=0, count=length)
+    if tokens is not None:
+        is_list = isinstance(tokens, Sequence | np.ndarray) and not isinstance(tokens, str)
+        if not is_list or len(tokens) != length or not all(isinstance(t, str) for t in tokens):
+            raise ValueError(f"tokens must be a list of T={length} strings")
+    if not isinstance(info, Mapping):
+        raise ValueError(f"info must be a dictionary, got {info!r}")
+    return positions, tokens, token_ids, info
+
+
+def _read_only(x: np.ndarray) -> np.ndarray:
+    view = x.view()
+    view.flags.writeable = False
+    return view
