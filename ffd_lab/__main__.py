@@ -1,0 +1,3 @@
+from ffd_lab.cli import main
+
+raise SystemExit(main())

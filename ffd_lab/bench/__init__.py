@@ -1,0 +1,9 @@
+"""Time FFD beside the fastest dense attention. docs/performance.md explains the method."""
+
+from ffd_lab._checks import require
+
+require("the benchmark's dense baselines", "torch", "torch")
+
+from ffd_lab.bench.speed import SHAPES, run  # noqa: E402
+
+__all__ = ["SHAPES", "run"]

@@ -1,0 +1,114 @@
+"""Timing calls on data that is not in any cache, and the bandwidth that such data can reach."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ffd_lab.bench.machine import last_level_cache_bytes
+
+Call = Callable[[], Any]
+
+
+class Contender(NamedTuple):
+    call: Call
+    # The same code on other, tiny data. Emptying the caches evicts the interpreter too, and
+    # running this brings it back, so that what is timed is cold data and warm code.
+    warm_up: Call
+
+
+class CpuClock:
+    device = "cpu"
+
+    def __init__(self) -> None:
+        self._ballast = torch.ones(max(256 << 20, 4 * last_level_cache_bytes()) // 4)
+
+    def sampler(self, contender: Contender) -> Callable[[], float]:
+        """A function that times one call, in milliseconds."""
+
+        def sample() -> float:
+            self._ballast.sum()
+            for _ in range(3):
+                contender.warm_up()
+            start = time.perf_counter()
+            contender.call()
+            return (time.perf_counter() - start) * 1e3
+
+        return sample
+
+    def ceiling(self) -> float:
+        """The best GB/s that all threads reach when they only read memory."""
+        half = len(self._ballast) // 2
+        reads = (self._ballast.sum, lambda: self._ballast[:half] @ self._ballast[half:])
+        times = race(self, [Contender(read, lambda: None) for read in reads], rounds=7)
+        return self._ballast.nbytes / times.min() / 1e6
+
+
+class GpuClock:
+    """Times replays of a CUDA graph, as a serving engine would run the step."""
+
+    device = "cuda"
+
+    def __init__(self) -> None:
+        self._ballast = torch.ones(1 << 28, device="cuda")  # 1 GiB, many times any L2
+
+    def sampler(self, contender: Contender) -> Callable[[], float]:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            contender.call()  # compiles, which a capture must not do
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            contender.call()
+
+        def sample(alive: Contender = contender) -> float:  # the graph reads the call's tensors
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._ballast.sum()  # also keeps the card busy while the rest is queued
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return start.elapsed_time(end)
+
+        return sample
+
+    def ceiling(self) -> float:
+        target = torch.empty_like(self._ballast)
+        moves = (self._ballast.sum, lambda: target.copy_(self._ballast))
+        read, copy = race(self, [Contender(move, move) for move in moves], rounds=7).min(axis=1)
+        return self._ballast.nbytes / min(read, copy / 2) / 1e6
+
+
+class NoClock:
+    """For a rehearsal in Triton's interpreter, whose times mean nothing: calls run, untimed."""
+
+    device = "cpu"
+
+    def sampler(self, contender: Contender) -> Callable[[], float]:
+        contender.call()
+        return lambda: math.nan
+
+    def ceiling(self) -> float:
+        return math.nan
+
+
+Clock = CpuClock | GpuClock | NoClock
+
+
+def race(clock: Clock, contenders: Sequence[Contender], rounds: int) -> np.ndarray:
+    """Milliseconds [contenders, rounds]. They take turns, so that a slow spell hits all alike."""
+    samplers = [clock.sampler(contender) for contender in contenders]
+    return np.array([[sample() for sample in samplers] for _ in range(rounds)]).T
+
+
+def wall_seconds(call: Call) -> tuple[Any, float]:
+    """A call's result, and its time with the wait for the GPU, if there is one."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    return result, time.perf_counter() - start

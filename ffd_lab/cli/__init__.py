@@ -1,0 +1,35 @@
+"""The `ffd-lab` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import ffd_lab
+from ffd_lab.cli import bench, capture
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ffd-lab",
+        description="Sparse attention for long-context decoding.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=ffd_lab.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (capture, bench):
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"ffd-lab: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("ffd-lab: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,56 @@
+"""Time FFD beside the fastest dense attention."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ffd_lab._files import check_writable
+from ffd_lab.cli import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tokens", type=shared.length, nargs="+", help="such as 4K 1M; default: 128K")
+    add("--kept", type=float, nargs="+", default=[0.05], help="shares of blocks; default: 0.05")
+    add("--batch", type=int, nargs="+", default=[1], help="default: 1")
+    add("--shapes", nargs="+", default=["llama-8b"], help="llama-8b (default), smollm2, one-kv-head")
+    add("--trace", help="time a trace file, or 'example'; synthetic data too if --tokens is given")
+    shared.add_config(parser)
+    add("--backend", choices=("auto", "cpu", "triton"), default="auto")
+    add("--rounds", type=int, default=15, help="timed calls of each contender; default: 15")
+    add("-o", "--output", type=Path, help="write the full table as CSV")
+
+
+def run(options: argparse.Namespace) -> None:
+    config = shared.config(options)
+    if options.output:
+        check_writable(options.output)
+    from ffd_lab import traces
+    from ffd_lab.bench import speed
+
+    trace = None
+    if options.trace:
+        trace = traces.example() if options.trace == "example" else traces.load(options.trace)
+    tokens = options.tokens or ([] if trace else [131072])
+    cases = speed.plan(tokens, options.kept, options.batch, options.shapes, trace)
+    bench = speed.Bench(speed.resolve(options.backend), config, options.rounds)
+    report(bench.rows(cases, progress=True), options.output)
+
+
+def report(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
+    """Save after each row, so that an interruption loses none, and print the main columns."""
+    import pandas as pd
+
+    from ffd_lab import tables
+
+    done = []
+    for row in rows:
+        done.append(row)
+        if output:
+            tables.write(pd.DataFrame(done), output)
+    table, first = pd.DataFrame(done), done[0]
+    print(f"{first['hardware']}, {first['threads']} threads; {first['versions']}")
+    shown = ["data", "shape", "layer", "tokens", "batch", "kept", "error", "ffd_ms", "dense_ms"]
+    shown += ["speedup", "dense_form", "gb_per_s", "ceiling_gb_per_s"]
+    print(table[shown].dropna(axis=1, how="all").to_string(index=False, na_rep="", float_format="{:.3g}".format))

@@ -1,0 +1,45 @@
+"""Record a trace of a Hugging Face model reading a text."""
+
+import argparse
+from pathlib import Path
+
+from ffd_lab._files import check_writable, read_text
+from ffd_lab.cli.options import length
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("text", type=Path, help="a text file")
+    add("-o", "--output", type=Path, required=True, help="the trace file to write")
+    add("--layers", type=int, nargs="+", help="default: all that attend to the whole text")
+    steps = parser.add_mutually_exclusive_group().add_argument
+    steps("--steps", type=int, default=8, help="record this many last tokens' queries; default: 8")
+    steps("--positions", type=int, nargs="+", help="record the queries of these tokens instead")
+    add("--generate", type=int, default=0, help="add this many tokens by greedy decoding")
+    add("--max-tokens", type=length, help="cut the text to this length first")
+    add("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
+    add("--revision", help="the model's branch or commit")
+    add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
+
+
+def run(options: argparse.Namespace) -> None:
+    text = read_text(options.text, options.encoding)
+    if not text.strip():
+        raise ValueError(f"{options.text} is empty")
+    if check_writable(options.output).exists() and options.output.samefile(options.text):
+        raise ValueError(f"the output would overwrite the text, {options.text}")
+    from ffd_lab import hf
+
+    trace = hf.capture(
+        options.model,
+        text,
+        revision=options.revision,
+        layers=options.layers,
+        steps=options.positions or options.steps,
+        generate=options.generate,
+        max_tokens=options.max_tokens,
+        dtype=options.dtype,
+    )
+    trace.save(options.output)
+    print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

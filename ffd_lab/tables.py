@@ -1,0 +1,37 @@
+"""Result tables as CSV files that say which format they have. See docs/formats.md."""
+
+from io import StringIO
+
+import pandas as pd
+
+from ffd_lab._files import PathLike, read_text, replacing
+
+__all__ = ["read", "write"]
+
+VERSION = 1
+_VERSION_COLUMN = "format_version"
+
+
+def write(table: pd.DataFrame, path: PathLike) -> None:
+    """Write a table, whole or not at all."""
+    with replacing(path) as draft:
+        table.assign(**{_VERSION_COLUMN: VERSION}).to_csv(draft, index=False, lineterminator="\n")
+
+
+def read(path: PathLike) -> pd.DataFrame:
+    """Read a table that `write` wrote."""
+    try:
+        table = pd.read_csv(StringIO(read_text(path)), float_precision="round_trip")
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise ValueError(f"{path} is not a CSV table: {error}") from None
+    if _VERSION_COLUMN not in table:
+        raise ValueError(f"{path} is not a table of ffd_lab: it has no column {_VERSION_COLUMN}")
+    versions = table.pop(_VERSION_COLUMN)
+    if versions.isna().any():
+        raise ValueError(f"{path} is damaged: row {versions.isna().argmax() + 1} is cut short")
+    if unknown := set(versions) - {VERSION}:
+        raise ValueError(
+            f"{path} has format version {unknown.pop()}, and this ffd_lab reads up to {VERSION}. "
+            "Upgrade ffd_lab"
+        )
+    return table
