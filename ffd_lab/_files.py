@@ -31,7 +31,9 @@ def read_text(path: PathLike, encoding: str | None = None) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}, is not {error.encoding} text. {advice}") from None
     if "\0" in text:
-        raise ValueError(f"{path} holds zero bytes, so it is not {encoding or marked} text. {advice}")
+        raise ValueError(
+            f"{path} holds zero bytes, so it is not {encoding or marked} text. {advice}"
+        )
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -21,7 +21,7 @@ def write(table: pd.DataFrame, path: PathLike) -> None:
 def read(path: PathLike) -> pd.DataFrame:
     """Read a table that `write` wrote."""
     try:
-        table = pd.read_csv(StringIO(read_text(path)), float_precision="round_trip")
+        table = pd.read_csv(StringIO(read_text(path)))
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise ValueError(f"{path} is not a CSV table: {error}") from None
     if _VERSION_COLUMN not in table:

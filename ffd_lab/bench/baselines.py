@@ -60,10 +60,10 @@ def _with_backend(backend: SDPBackend, form: Form) -> Form:
     return prepare
 
 
-def triton_split(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
+def triton_split(programs: int, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
     from ffd_lab.kernels.gpu.dense import dense_decode
 
-    return partial(dense_decode, q, k, v)
+    return partial(dense_decode, q, k, v, programs)
 
 
 def flash_attn(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
@@ -86,7 +86,7 @@ def forms(backend: str) -> dict[str, Form]:
     plain: dict[str, Form] = {"sdpa_rows": sdpa_rows, "sdpa_gqa": sdpa_gqa, "matmul": matmul}
     if backend != "triton":
         return plain | {"sdpa_split": sdpa_split}
-    found = plain | {"triton_split": triton_split}
+    found = plain | {f"triton_split_{n}": partial(triton_split, n) for n in (2, 4, 8)}
     for name in ("CUDNN", "FLASH", "EFFICIENT"):
         for form in (sdpa_rows, sdpa_gqa):
             chosen = getattr(SDPBackend, f"{name}_ATTENTION")

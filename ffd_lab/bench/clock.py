@@ -39,6 +39,11 @@ class CpuClock:
 
         return sample
 
+    def seconds(self, call: Call) -> tuple[Any, float]:
+        """The result and the wall time of one call, as the caches happen to be."""
+        start = time.perf_counter()
+        return call(), time.perf_counter() - start
+
     def ceiling(self) -> float:
         """The best GB/s that all threads reach when they only read memory."""
         half = len(self._ballast) // 2
@@ -75,6 +80,12 @@ class GpuClock:
 
         return sample
 
+    def seconds(self, call: Call) -> tuple[Any, float]:
+        torch.cuda.synchronize()
+        start, result = time.perf_counter(), call()
+        torch.cuda.synchronize()
+        return result, time.perf_counter() - start
+
     def ceiling(self) -> float:
         target = torch.empty_like(self._ballast)
         moves = (self._ballast.sum, lambda: target.copy_(self._ballast))
@@ -91,6 +102,9 @@ class NoClock:
         contender.call()
         return lambda: math.nan
 
+    def seconds(self, call: Call) -> tuple[Any, float]:
+        return call(), math.nan
+
     def ceiling(self) -> float:
         return math.nan
 
@@ -102,13 +116,3 @@ def race(clock: Clock, contenders: Sequence[Contender], rounds: int) -> np.ndarr
     """Milliseconds [contenders, rounds]. They take turns, so that a slow spell hits all alike."""
     samplers = [clock.sampler(contender) for contender in contenders]
     return np.array([[sample() for sample in samplers] for _ in range(rounds)]).T
-
-
-def wall_seconds(call: Call) -> tuple[Any, float]:
-    """A call's result, and its time with the wait for the GPU, if there is one."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    start = time.perf_counter()
-    result = call()
-    wait()
-    return result, time.perf_counter() - start

@@ -47,4 +47,6 @@ def processor_name() -> str:
 def last_level_cache_bytes() -> int:
     """The processor's largest cache, or a generous guess where the system does not say."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(path.read_text().strip().removesuffix("K")) << 10 for path in sizes), default=96 << 20)
+    return max(
+        (int(path.read_text().strip().removesuffix("K")) << 10 for path in sizes), default=96 << 20
+    )

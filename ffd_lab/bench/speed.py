@@ -1,30 +1,25 @@
 """The benchmark: for each workload, find the fastest dense form, then race FFD against it."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import psutil
 import torch
 from tqdm.auto import tqdm
 
 from ffd_lab import _arrays
 from ffd_lab._checks import check_choice, check_integer, check_integers, check_memory, check_number
-from ffd_lab.bench import baselines, machine, workloads
-from ffd_lab.bench.clock import Clock, Contender, CpuClock, GpuClock, NoClock, race, wall_seconds
-from ffd_lab.bench.workloads import SHAPES, Workload
+from ffd_lab.bench import machine, workloads
+from ffd_lab.bench.clock import Clock, Contender, CpuClock, GpuClock, NoClock, race
+from ffd_lab.bench.rivals import Rivals
+from ffd_lab.bench.workloads import SHAPES, WARM_TOKENS, Workload
 from ffd_lab.config import Config, check_config
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.decode import decode
 from ffd_lab.reference.explain import relative_error
 from ffd_lab.traces import Trace
-
-_FINALISTS = 2  # dense forms that run beside FFD; the faster in that race is the baseline
-_WARM_TOKENS = 256
 
 
 def run(
@@ -53,7 +48,9 @@ def resolve(backend: str) -> str:
     if check_choice("backend", backend, ("auto", "cpu", "triton")) == "auto":
         return "triton" if torch.cuda.is_available() else "cpu"
     if backend == "triton" and not torch.cuda.is_available():
-        raise ValueError("timing backend='triton' needs a GPU: the interpreter's times mean nothing")
+        raise ValueError(
+            "timing backend='triton' needs a GPU: the interpreter's times mean nothing"
+        )
     return backend
 
 
@@ -63,8 +60,20 @@ class Case(NamedTuple):
     source: Workload | tuple[str, int, float]
     batches: list[int]
 
+    def workload(self, config: Config) -> Workload:
+        if isinstance(self.source, Workload):
+            return self.source
+        shape, tokens, kept = self.source
+        return workloads.synthetic(shape, tokens, kept, config)
 
-def plan(tokens: Sequence[int], kept: Sequence[float], batch: Sequence[int], shapes: Sequence[str], trace: Trace | None) -> list[Case]:
+
+def plan(
+    tokens: Sequence[int],
+    kept: Sequence[float],
+    batch: Sequence[int],
+    shapes: Sequence[str],
+    trace: Trace | None,
+) -> list[Case]:
     """Check all settings before anything is timed."""
     batches = check_integers("batch", batch, low=1)
     if trace is not None and not isinstance(trace, Trace):
@@ -98,125 +107,68 @@ class Bench:
         self.rounds = check_integer("rounds", rounds, low=1)
         gpu_clock = GpuClock if torch.cuda.is_available() else NoClock
         self.clock: Clock = CpuClock() if backend == "cpu" else gpu_clock()
-        self._screened: dict[tuple, dict[tuple[str, str], float]] = {}
+        self._rivals = Rivals(backend, self.clock)
 
     def rows(self, cases: Sequence[Case], progress: bool) -> Iterator[dict[str, Any]]:
-        where = machine.describe(self.backend)
-        for source, batches in tqdm(cases, desc="bench", unit="case", disable=not progress):
-            is_ready = isinstance(source, Workload)
-            workload: Any = source if is_ready else workloads.synthetic(*source, self.config)
+        settings = {"config": repr(self.config), "backend": self.backend, "rounds": self.rounds}
+        settings |= machine.describe(self.backend)
+        for case in tqdm(cases, desc="bench", unit="case", disable=not progress):
+            workload = case.workload(self.config)
             truth = workload.truth()
-            for batch in batches:
-                yield self._row(workload, truth, batch) | where
-            del workload
+            for batch in case.batches:
+                yield self._row(workload, truth, batch) | settings
+            del workload  # before the next one is made
 
     def _row(self, workload: Workload, truth: np.ndarray, batch: int) -> dict[str, Any]:
-        _, kv_heads, tokens, head_dim = workload.k.shape
-        key = (workload.q.shape, workload.k.shape, batch)
-        if key not in self._screened:
-            self._screened[key] = self._screen(workload, truth, batch)
-        screened = self._screened[key]
-        finalists = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
-
-        small_q, *small_kv = workload.tensors(1, self.clock.device, tokens=_WARM_TOKENS)
-        q, *kv = workload.tensors(1, self.clock.device)
-        q, k, v = q.repeat(batch, 1, 1), *(x.expand(batch, -1, -1, -1) for x in kv)
-        small = KVCache.from_arrays(*small_kv, self.config, self.backend)  # type: ignore[call-arg]
-        _, first_call_s = wall_seconds(lambda: decode(small_q, small))
-        cache, build_s = wall_seconds(lambda: KVCache.from_arrays(k, v, self.config, self.backend))
-        cache.reserve(tokens + self.config.page_size)
-        new_token = k[:, :, -1:].clone(), v[:, :, -1:].clone()
-        del k, v, kv
+        screened = self._rivals.screen(workload, truth, batch)
+        small_q, small, _ = self._build(workload, 1, WARM_TOKENS)
+        _, first_call_s = self.clock.seconds(lambda: decode(small_q, small))
+        q, cache, build_s = self._build(workload, batch)
         result = decode(q, cache)
-
-        contenders = [Contender(lambda: decode(q, cache), lambda: decode(small_q, small))]
-        raced, data = [], {}
-        for name, dtype in finalists:
-            if dtype not in data and (not raced or self._fits(workload, batch, dtype)):
-                data[dtype] = workload.tensors(batch, self.clock.device, dtype)
-            if dtype in data:
-                contenders.append(self._dense(name, data[dtype], workload, dtype))
-                raced.append(f"{name} {dtype}")
-        ours, *dense = race(self.clock, contenders, self.rounds)
+        ffd = Contender(lambda: decode(q, cache), lambda: decode(small_q, small))
+        finalists = self._rivals.finalists(workload, screened, batch)
+        ours, *dense = race(self.clock, [ffd, *finalists.values()], self.rounds)
         best = int(np.argmin(np.median(dense, axis=1)))
-        del data, contenders
-
-        ms, ceiling = np.median(ours), self.clock.ceiling()
-        bytes_read = _bytes_read(cache, result.kept_fraction)
+        ms, bytes_read = np.median(ours), _bytes_read(cache, result.kept_fraction)
         output = _arrays.to_numpy(result.output).astype(np.float64)
-        appends = self.config.page_size  # one of them seals a page
-        append_s = np.nan
-        if isinstance(self.clock, NoClock):
-            first_call_s = build_s = np.nan
-        else:
-            _, append_s = wall_seconds(lambda: [cache.append(*new_token) for _ in range(appends)])
         return {
-            **workload.labels,
-            "tokens": tokens,
+            **workload.columns(),
             "batch": batch,
             "kept": result.kept_fraction,
             "speedup": np.median(dense[best]) / ms,
             **_spread("ffd", ours),
             **_spread("dense", dense[best]),
-            "dense_form": raced[best],
+            "dense_form": list(finalists)[best],
             "error": relative_error(output, truth).mean(),
             "bytes_read": bytes_read,
+            "dense_bytes": 4 * batch * workload.k.size,
             "gb_per_s": bytes_read / ms / 1e6,
-            "ceiling_gb_per_s": ceiling,
-            "dense_bytes": 4 * batch * kv_heads * tokens * head_dim,
+            "ceiling_gb_per_s": self.clock.ceiling(),
             "first_call_s": first_call_s,
             "build_s": build_s,
-            "append_us": append_s / appends * 1e6,
+            "append_us": self._append_seconds(workload, cache, batch) * 1e6,
             "dense_forms_ms": "; ".join(f"{n} {d} {t:.4g}" for (n, d), t in screened.items()),
-            "query_heads": q.shape[1],
-            "kv_heads": kv_heads,
-            "head_dim": head_dim,
-            "dtype": _arrays.dtype_name(workload.k),
-            "config": repr(self.config),
-            "backend": self.backend,
-            "rounds": self.rounds,
         }
 
-    def _screen(self, workload: Workload, truth: np.ndarray, batch: int) -> dict[tuple[str, str], float]:
-        """The best time of each dense form and dtype that runs here and gives the right answer."""
-        times = {}
-        for dtype in ("bfloat16", "float16", "float32"):
-            if not self._fits(workload, batch, dtype):
-                continue
-            data = workload.tensors(batch, self.clock.device, dtype)
-            for name in baselines.forms(self.backend):
-                with _unless_unsupported():
-                    contender = self._dense(name, data, workload, dtype)
-                    output = _arrays.to_numpy(contender.call().float()).reshape(batch, *truth.shape[1:])
-                    if relative_error(output, truth).mean() < 0.25:  # 16-bit scores are this rough
-                        times[name, dtype] = race(self.clock, [contender], rounds=3).min()
-                contender = None  # type: ignore[assignment]
-            del data
-        if not times:
-            raise ValueError(f"no dense form fits in memory at batch {batch} and this length")
-        return times
+    def _build(
+        self, workload: Workload, batch: int, tokens: int | None = None
+    ) -> tuple[torch.Tensor, KVCache, float]:
+        """q, the cache, and the seconds that building it took."""
+        q, k, v = (
+            x.expand(batch, *x.shape[1:])
+            for x in workload.tensors(1, self.clock.device, None, tokens)
+        )
+        cache, seconds = self.clock.seconds(
+            lambda: KVCache.from_arrays(k, v, self.config, self.backend)
+        )
+        cache.reserve(k.shape[2] + self.config.page_size)
+        return q.contiguous(), cache, seconds
 
-    def _dense(self, name: str, data: list[torch.Tensor], workload: Workload, dtype: str) -> Contender:
-        form = baselines.forms(self.backend)[name]
-        small = workload.tensors(1, self.clock.device, dtype, tokens=_WARM_TOKENS)
-        return Contender(form(*data), form(*small))
-
-    def _fits(self, workload: Workload, batch: int, dtype: str) -> bool:
-        on_card = self.clock.device == "cuda"
-        if on_card:
-            torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0] if on_card else psutil.virtual_memory().available
-        return 1.3 * 2 * batch * workload.k.size * _arrays.FLOATS[dtype].itemsize < free
-
-
-@contextmanager
-def _unless_unsupported() -> Iterator[None]:
-    """Not every kernel takes every dtype, shape and card."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            yield
-        except (RuntimeError, ValueError, KeyError, AssertionError, ImportError):
-            return
+    def _append_seconds(self, workload: Workload, cache: KVCache, batch: int) -> float:
+        """The mean over a page of one-token appends, so that one of them seals."""
+        _, k, v = workload.tensors(batch, self.clock.device, None, tokens=1)
+        count = 1 if isinstance(self.clock, NoClock) else self.config.page_size
+        return np.mean([self.clock.seconds(lambda: cache.append(k, v))[1] for _ in range(count)])
 
 
 def _bytes_read(cache: KVCache, kept_fraction: float) -> int:
@@ -224,7 +176,9 @@ def _bytes_read(cache: KVCache, kept_fraction: float) -> int:
     store, page_size = cache._store, cache.config.page_size
     assert store is not None
     sealed = store.kv_heads * sum(length // page_size * page_size for length in cache.lengths)
-    token_bytes = store.page_shapes()["residual"][-1] + store.channels * _arrays.FLOATS[store.dtype].itemsize
+    token_bytes = (
+        store.page_shapes()["residual"][-1] + store.channels * _arrays.FLOATS[store.dtype].itemsize
+    )
     return round(cache.nbytes - (1 - kept_fraction) * sealed * token_bytes)
 
 

@@ -1,7 +1,7 @@
 """The inputs that the benchmark times."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +11,20 @@ from ffd_lab.config import Config
 
 # Hq, Hkv and D.
 SHAPES = {"llama-8b": (32, 8, 128), "smollm2": (9, 3, 64), "one-kv-head": (8, 1, 128)}
+WARM_TOKENS = 256  # the length of the problem that a contender warms up on
 
 
 class Workload(NamedTuple):
     """One sequence's step, and the columns that describe it."""
 
-    labels: dict[str, object]
+    labels: dict[str, Any]
     q: np.ndarray  # [1, Hq, D]
     k: np.ndarray  # [1, Hkv, T, D]
     v: np.ndarray
 
-    def tensors(self, batch: int, device: str, dtype: str | None = None, tokens: int | None = None) -> list[torch.Tensor]:
+    def tensors(
+        self, batch: int, device: str, dtype: str | None = None, tokens: int | None = None
+    ) -> list[torch.Tensor]:
         """q, k and v for `batch` copies of the sequence, each in its own memory."""
         tensors = []
         for x in (self.q, self.k[:, :, :tokens], self.v[:, :, :tokens]):
@@ -30,14 +33,25 @@ class Workload(NamedTuple):
             tensors.append(_empty((batch, *x.shape[1:]), kind, device).copy_(source))
         return tensors
 
+    def columns(self) -> dict[str, Any]:
+        _, kv_heads, tokens, head_dim = self.k.shape
+        sizes = {"query_heads": self.q.shape[1], "kv_heads": kv_heads, "head_dim": head_dim}
+        return self.labels | sizes | {"dtype": _arrays.dtype_name(self.k), "tokens": tokens}
+
     def truth(self) -> np.ndarray:
         return reference.dense_attention(self.q, self.k, self.v)
 
 
 def synthetic(shape: str, tokens: int, kept: float, config: Config) -> Workload:
     query_heads, kv_heads, head_dim = SHAPES[shape]
-    sizes = {"query_heads": query_heads, "kv_heads": kv_heads, "head_dim": head_dim}
-    trace = traces.synthetic(tokens, kept=kept, config=config, **sizes)  # type: ignore[arg-type]
+    trace = traces.synthetic(
+        tokens,
+        kept=kept,
+        config=config,
+        query_heads=query_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+    )
     labels = {"data": "synthetic", "shape": shape, "layer": None, "target_kept": kept}
     return Workload(labels, *trace.inputs(0))
 

@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=shared.length, nargs="+", help="such as 4K 1M; default: 128K")
     add("--kept", type=float, nargs="+", default=[0.05], help="shares of blocks; default: 0.05")
     add("--batch", type=int, nargs="+", default=[1], help="default: 1")
-    add("--shapes", nargs="+", default=["llama-8b"], help="llama-8b (default), smollm2, one-kv-head")
+    add(
+        "--shapes", nargs="+", default=["llama-8b"], help="llama-8b (default), smollm2, one-kv-head"
+    )
     add("--trace", help="time a trace file, or 'example'; synthetic data too if --tokens is given")
     shared.add_config(parser)
     add("--backend", choices=("auto", "cpu", "triton"), default="auto")
@@ -53,4 +55,8 @@ def report(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
     print(f"{first['hardware']}, {first['threads']} threads; {first['versions']}")
     shown = ["data", "shape", "layer", "tokens", "batch", "kept", "error", "ffd_ms", "dense_ms"]
     shown += ["speedup", "dense_form", "gb_per_s", "ceiling_gb_per_s"]
-    print(table[shown].dropna(axis=1, how="all").to_string(index=False, na_rep="", float_format="{:.3g}".format))
+    print(
+        table[shown]
+        .dropna(axis=1, how="all")
+        .to_string(index=False, na_rep="", float_format="{:.3g}".format)
+    )

@@ -48,7 +48,9 @@ def check_model(model: Any) -> None:
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise ValueError(f"model must be a causal Hugging Face model, got {type(model).__name__}")
     if model.config.is_encoder_decoder:
-        raise ValueError(f"{type(model).__name__} is an encoder-decoder, and FFD needs a causal model")
+        raise ValueError(
+            f"{type(model).__name__} is an encoder-decoder, and FFD needs a causal model"
+        )
     config = model.config.get_text_config()
     if getattr(config, "kv_lora_rank", None):
         raise ValueError(f"{type(model).__name__} uses latent attention, which is not supported")
@@ -68,9 +70,13 @@ def check_window(model: Any, tokens: int) -> None:
 def check_plain_attention(module: Any, options: dict[str, Any]) -> None:
     """Refuse any argument of the attention function that plain causal softmax would ignore."""
     for name, value in options.items():
-        unused = value is None or (name == "dropout" and value == 0) or (name == "is_causal" and value)
+        unused = (
+            value is None or (name == "dropout" and value == 0) or (name == "is_causal" and value)
+        )
         if not unused and name not in _HARMLESS:
-            what = f"{_KNOWN[name]} ({name})" if name in _KNOWN else f"the unknown argument {name!r}"
+            what = (
+                f"{_KNOWN[name]} ({name})" if name in _KNOWN else f"the unknown argument {name!r}"
+            )
             advice = ": call model.eval()" if name == "dropout" else ""
             raise ValueError(f"{type(module).__name__} uses {what}, which is not supported{advice}")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -57,7 +58,7 @@ def capture(
     if layers is not None:
         last_layer = model.config.get_text_config().num_hidden_layers - 1
         layers = check_integers("layers", layers, 0, last_layer)
-    if isinstance(steps, Sequence) or getattr(steps, "ndim", 0):
+    if np.ndim(steps):
         positions = sorted(set(check_integers("steps", steps, 0, length - 1)))
     else:
         positions = list(range(length))[-check_integer("steps", steps, low=1) :]
@@ -84,7 +85,9 @@ def capture(
 class _Recorder:
     """An attention function that keeps what it is given."""
 
-    def __init__(self, layers: Sequence[int] | None, positions: list[int], length: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layers: Sequence[int] | None, positions: list[int], length: int, dtype: torch.dtype
+    ) -> None:
         self.layers, self.positions, self.length, self.dtype = layers, positions, length, dtype
         self.start = 0  # the position of the first token in the current pass
         self.q: dict[int, list[torch.Tensor]] = {}
@@ -92,7 +95,16 @@ class _Recorder:
         self.v: dict[int, torch.Tensor] = {}
         self.scale: dict[int, float] = {}
 
-    def __call__(self, module: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float | None = None, **options: Any) -> Any:
+    def __call__(
+        self,
+        module: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any,
+        scaling: float | None = None,
+        **options: Any,
+    ) -> Any:
         models.check_plain_attention(module, options)
         output, _ = sdpa_attention_forward(module, q, k, v, mask, scaling=scaling, **options)
         layer, stop = module.layer_idx, self.start + q.shape[2]
@@ -101,21 +113,32 @@ class _Recorder:
         if (window := options.get("sliding_window")) and window < self.length:
             if self.layers is None:
                 return output, None
-            raise ValueError(f"layer {layer} has a sliding window of {window}, so FFD does not apply")
+            raise ValueError(
+                f"layer {layer} has a sliding window of {window}, so FFD does not apply"
+            )
         if layer not in self.k:
-            self.q[layer], self.scale[layer] = [], q.shape[3] ** -0.5 if scaling is None else scaling
+            self.q[layer], self.scale[layer] = (
+                [],
+                q.shape[3] ** -0.5 if scaling is None else scaling,
+            )
             for store, x in ((self.k, k), (self.v, v)):
                 store[layer] = torch.empty((x.shape[1], self.length, x.shape[3]), dtype=self.dtype)
         self.k[layer][:, self.start : stop] = k[0, :, -q.shape[2] :]
         self.v[layer][:, self.start : stop] = v[0, :, -q.shape[2] :]
         for position in self.positions:
             if self.start <= position < stop:
-                _check_sees_all(layer, module, mask, position - self.start, position + 1, k.shape[2] == stop)
-                self.q[layer].append(q[0, :, position - self.start].to("cpu", self.dtype, copy=True))
+                _check_sees_all(
+                    layer, module, mask, position - self.start, position + 1, k.shape[2] == stop
+                )
+                self.q[layer].append(
+                    q[0, :, position - self.start].to("cpu", self.dtype, copy=True)
+                )
         return output, None
 
 
-def _check_sees_all(layer: int, module: Any, mask: Any, row: int, seen: int, all_keys: bool) -> None:
+def _check_sees_all(
+    layer: int, module: Any, mask: Any, row: int, seen: int, all_keys: bool
+) -> None:
     """A trace stands for plain causal attention. Some models say otherwise only in their mask."""
     if mask is None:
         plain = getattr(module, "is_causal", True)
@@ -130,14 +153,19 @@ def _check_sees_all(layer: int, module: Any, mask: Any, row: int, seen: int, all
 
 
 _recorder: ContextVar[_Recorder] = ContextVar("recorder")
-models.register_attention(_NAME, lambda *arguments, **options: _recorder.get()(*arguments, **options))
+models.register_attention(
+    _NAME, lambda *arguments, **options: _recorder.get()(*arguments, **options)
+)
 
 
 @torch.inference_mode()
 def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> None:
     """Feed all of `ids`, which gains the generated tokens."""
     original, token = model.config._attn_implementation, _recorder.set(recorder)
-    cache, bar = None, tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress)
+    cache, bar = (
+        None,
+        tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress),
+    )
     try:
         model.set_attn_implementation(_NAME)
         while recorder.start < recorder.length:

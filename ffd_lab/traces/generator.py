@@ -42,12 +42,16 @@ def synthetic(
     for name, size in (sizes | {"head_dim": head_dim, "steps": steps}).items():
         check_integer(name, size, low=1)
     if query_heads % kv_heads:
-        raise ValueError(f"query_heads must be a multiple of kv_heads={kv_heads}, got {query_heads}")
+        raise ValueError(
+            f"query_heads must be a multiple of kv_heads={kv_heads}, got {query_heads}"
+        )
     check_integer("steps", steps, 1, tokens)
     kept, offset = check_number("kept", kept, 0, 1), check_number("offset", offset, 0, 5000)
     config = Config.centered() if config is None else check_config(config)
     stored = FLOATS[check_choice("dtype", dtype, list(FLOATS))]
-    check_memory(f"a trace of {tokens:,} tokens", 2 * kv_heads * tokens * head_dim * stored.itemsize)
+    check_memory(
+        f"a trace of {tokens:,} tokens", 2 * kv_heads * tokens * head_dim * stored.itemsize
+    )
     rng = np.random.default_rng(check_integer("seed", seed, low=0))
 
     q = np.empty((steps, kv_heads, query_heads // kv_heads, head_dim), stored)
@@ -69,7 +73,9 @@ def synthetic(
     return from_arrays(q.reshape(steps, query_heads, head_dim), k, v, info=info)
 
 
-def _lifts(tokens: int, kept: float, config: Config, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _lifts(
+    tokens: int, kept: float, config: Config, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Each token's lift [T], and whether it is the sink or a needle [T]."""
     lift = RECENT_LIFT * np.exp(-np.arange(tokens, dtype=np.float32)[::-1] / RECENT_TOKENS)
     blocks = tokens // config.page_size * config.page_size // config.block_size

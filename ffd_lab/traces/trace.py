@@ -1,6 +1,7 @@
 """A trace: what attention saw in some layers of a model, at some decode steps of one text."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +110,9 @@ def from_arrays(
     if not qs or not set(qs) == set(ks) == set(vs) == set(scales):
         found = ", ".join(str(list(x)) for x in (qs, ks, vs, scales))
         raise ValueError(f"q, k, v and scale must have the same layers, at least one, got {found}")
-    layers = {check_integer("a layer", i, low=0): _layer(qs[i], ks[i], vs[i], scales[i]) for i in qs}
+    layers = {
+        check_integer("a layer", i, low=0): _layer(qs[i], ks[i], vs[i], scales[i]) for i in qs
+    }
     sizes = {(len(layer.q), layer.k.shape[1]) for layer in layers.values()}
     if len(sizes) > 1:
         raise ValueError(f"all layers must have the same (steps, T), got {sorted(sizes)}")
@@ -117,26 +120,25 @@ def from_arrays(
     if positions is None and steps > length:
         raise ValueError(f"q [steps, Hq, D] has {steps} steps, but k has only T={length} tokens")
     positions = range(length - steps, length) if positions is None else positions
-    header = _header(positions, tokens, token_ids, {"source": "arrays"} if info is None else info, steps, length)
+    header = _header(
+        positions, tokens, token_ids, {"source": "arrays"} if info is None else info, steps, length
+    )
     return Trace(sorted(layers), layers.__getitem__, *header)
 
 
 def load(path: PathLike) -> Trace:
     """Open a trace that `Trace.save` wrote. Its layers are read when they are used."""
     opened = file.TraceFile(path)
+    scales, positions, tokens, token_ids, info = opened.header
     with file.blaming(path):
-        scales, *fields = opened.header
-        header = _header(*fields, opened.steps, opened.length)  # type: ignore[call-arg]
-    return Trace(sorted(scales), _FileReader(opened), *header)
+        header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
+    return Trace(sorted(scales), partial(_read_layer, opened), *header)
 
 
-class _FileReader(NamedTuple):  # not a closure, so that traces can be sent to other processes
-    opened: file.TraceFile
-
-    def __call__(self, layer: int) -> Layer:
-        arrays = self.opened.read(layer)
-        with file.blaming(self.opened.path):
-            return _layer(*arrays, self.opened.header.scales[layer])
+def _read_layer(opened: file.TraceFile, layer: int) -> Layer:
+    arrays = opened.read(layer)
+    with file.blaming(opened.path):
+        return _layer(*arrays, opened.header.scales[layer])
 
 
 def _layer(q: Array, k: Array, v: Array, scale: float | None) -> Layer:
@@ -154,7 +156,9 @@ def _layer(q: Array, k: Array, v: Array, scale: float | None) -> Layer:
     return Layer(q, k, v, check_scale(scale, q.shape[2]))
 
 
-def _header(positions: Any, tokens: Any, token_ids: Any, info: Any, steps: int, length: int) -> tuple:
+def _header(
+    positions: Any, tokens: Any, token_ids: Any, info: Any, steps: int, length: int
+) -> tuple:
     positions = check_integers("positions", positions, 0, length - 1, count=steps)
     if token_ids is not None:
         token_ids = check_integers("token_ids", token_ids, low=0, count=length)

@@ -58,7 +58,9 @@ class Value:
         return other.broadcast(self.lanes) if self.lanes and not other.lanes else other
 
     def broadcast(self, lanes: int) -> "Value":
-        single = _b.insert_element(ir.Constant(ir.VectorType(self.element, 1), None), self.ir, I32(0))
+        single = _b.insert_element(
+            ir.Constant(ir.VectorType(self.element, 1), None), self.ir, I32(0)
+        )
         return Value(single).pick([0] * lanes)
 
     def pick(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":

@@ -22,7 +22,13 @@ _INT8, _FP8 = int(Format.int8), int(Format.fp8)
 
 allocating = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 # Without reference counts, which threads would contend for at every slice of an array.
-inner = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False, forceinline=True)
+inner = njit(
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    error_model="numpy",
+    _nrt=False,
+    forceinline=True,
+)
 
 
 class Cache(NamedTuple):
@@ -94,7 +100,9 @@ def is_marked(marks: np.ndarray, start: int, size: int) -> bool:
 
 
 @inner
-def select(cache: Cache, at: tuple, threshold: np.ndarray, forced: int, work: Work, kept: np.ndarray) -> int:
+def select(
+    cache: Cache, at: tuple, threshold: np.ndarray, forced: int, work: Work, kept: np.ndarray
+) -> int:
     """List the tokens of kept blocks, with their scan scores first in `work.scores`; count them.
 
     Blocks that begin before token `forced` are kept whatever they score.
@@ -140,7 +148,15 @@ def attend(cache: Cache, at: tuple, count: int, work: Work, softmax: Softmax) ->
 
 
 @inner
-def attend_ends(cache: Cache, b: int, h: int, q: np.ndarray, work: Work, softmax: Softmax, pseudo_max: np.ndarray) -> None:
+def attend_ends(
+    cache: Cache,
+    b: int,
+    h: int,
+    q: np.ndarray,
+    work: Work,
+    softmax: Softmax,
+    pseudo_max: np.ndarray,
+) -> None:
     """Attend the tail of one KV head, and find its pseudo-max [G]."""
     heads, page_size = work.scores.shape
     pages, in_tail = divmod(cache.lengths[b], page_size)
@@ -165,7 +181,16 @@ def attend_ends(cache: Cache, b: int, h: int, q: np.ndarray, work: Work, softmax
 
 
 @inner
-def attend_pages(cache: Cache, split: int, splits: int, q: np.ndarray, threshold: np.ndarray, work: Work, softmax: Softmax, kept: np.ndarray) -> None:
+def attend_pages(
+    cache: Cache,
+    split: int,
+    splits: int,
+    q: np.ndarray,
+    threshold: np.ndarray,
+    work: Work,
+    softmax: Softmax,
+    kept: np.ndarray,
+) -> None:
     """The fused loop, over every `splits`-th page: kept blocks cluster, and this deals them out."""
     batch, kv_heads, page_size, _ = cache.tail.shape
     for b in range(batch):
@@ -175,7 +200,9 @@ def attend_pages(cache: Cache, split: int, splits: int, q: np.ndarray, threshold
             forced = page_size if is_forced else cache.sink_tokens - page * page_size
             for h in range(kv_heads):
                 at = (page, b, h)
-                upcoming = (page, b, h + 1) if h + 1 < kv_heads else (min(page + splits, pages - 1), b, 0)
+                upcoming = (
+                    (page, b, h + 1) if h + 1 < kv_heads else (min(page + splits, pages - 1), b, 0)
+                )
                 estimate(cache, at, upcoming, q[b, h], work)
                 count = select(cache, at, threshold[b, h], forced, work, kept[at])
                 if count:
@@ -210,7 +237,18 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 @allocating
-def run_split(cache: Cache, ends: bool, split: int, q: np.ndarray, delta: float, threshold: np.ndarray, peak: np.ndarray, total: np.ndarray, partial: np.ndarray, kept: np.ndarray) -> None:
+def run_split(
+    cache: Cache,
+    ends: bool,
+    split: int,
+    q: np.ndarray,
+    delta: float,
+    threshold: np.ndarray,
+    peak: np.ndarray,
+    total: np.ndarray,
+    partial: np.ndarray,
+    kept: np.ndarray,
+) -> None:
     """One thread's share of the ends, or of the pages."""
     batch, kv_heads, heads, channels = q.shape
     page_size, splits = cache.tail.shape[2], len(peak)
@@ -235,7 +273,15 @@ def run_split(cache: Cache, ends: bool, split: int, q: np.ndarray, delta: float,
 
 
 def _compile(fingerprint: int) -> Callable[..., Any]:
-    def step(fields: tuple, q: np.ndarray, scale: float, delta: float, splits: int, output: np.ndarray, kept: np.ndarray) -> int:
+    def step(
+        fields: tuple,
+        q: np.ndarray,
+        scale: float,
+        delta: float,
+        splits: int,
+        output: np.ndarray,
+        kept: np.ndarray,
+    ) -> int:
         """q [B, Hkv, G, D] -> output like q and kept [pages, B, Hkv, blocks], both zeroed."""
         batch, kv_heads, heads, head_dim = q.shape
         rows, channels = batch * kv_heads * heads, fields[1].shape[-1] // 2
@@ -249,14 +295,39 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
         partial = aligned_zeros(splits * rows * channels).reshape((*shape, channels))
         for phase in range(2):
             if splits == 1:
-                run_split(Cache(*fields), phase == 0, 0, scaled, delta, threshold, peak, total, partial, kept)
+                run_split(
+                    Cache(*fields),
+                    phase == 0,
+                    0,
+                    scaled,
+                    delta,
+                    threshold,
+                    peak,
+                    total,
+                    partial,
+                    kept,
+                )
             else:
                 for split in prange(splits):
-                    run_split(Cache(*fields), phase == 0, np.int64(split), scaled, delta, threshold, peak, total, partial, kept)
+                    run_split(
+                        Cache(*fields),
+                        phase == 0,
+                        np.int64(split),
+                        scaled,
+                        delta,
+                        threshold,
+                        peak,
+                        total,
+                        partial,
+                        kept,
+                    )
         merge(peak, total, partial, output)
         return fingerprint
 
-    only_prange = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False)
+    only_prange = dict.fromkeys(
+        ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"),
+        False,
+    )
     options = {"nogil": True, "parallel": only_prange | {"prange": True}}
     try:
         return njit(cache=True, **options)(step)

@@ -62,7 +62,9 @@ def add_byte_products(sums: Value, codes: Value, digits: Value) -> Value:
         name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
         return sums + instruction(name, I16, 2 * LANES, codes.view(I8), digits.view(I8))
     codes, digits = codes.view(I16), digits.view(I16)
-    return sums + (codes & 255) * (digits << 8).shift_signed(8) + (codes >> 8) * digits.shift_signed(8)
+    return (
+        sums + (codes & 255) * (digits << 8).shift_signed(8) + (codes >> 8) * digits.shift_signed(8)
+    )
 
 
 def total_of_bytes(sums: Value) -> Value:

@@ -107,7 +107,9 @@ def more_digits(folded: Array, unit: Array, digits: Array) -> None:
     for g in loop(0, folded.shape[0]):
         inverse = constant(1.0, F32) / unit.load(g)
         for c in loop(0, folded.shape[1], LANES):
-            left = folded.load(g, c, lanes=LANES) * inverse - digits.load(0, g, c, lanes=LANES).to(F32)
+            left = folded.load(g, c, lanes=LANES) * inverse - digits.load(0, g, c, lanes=LANES).to(
+                F32
+            )
             for place in (1, 2):
                 left = _take_digit((left * BASE).min(127.0).max(-127.0), digits, place, g, c)
 
@@ -145,8 +147,8 @@ def scan(
                             x.value >>= bits.to(I32)
                         for g, row in zip(heads, sums, strict=True):
                             four = digits.load(g, quad * 4, element=I32).broadcast(LANES)
-                            for total, x in zip(row, plane, strict=True):
-                                total.value = lanes.add_byte_products(total.value, x, four)
+                            for total, quads in zip(row, plane, strict=True):
+                                total.value = lanes.add_byte_products(total.value, quads, four)
                 for g, row in zip(heads, sums, strict=True):
                     factor = unit.load(g) * gain
                     for t, total in zip(tokens, row, strict=True):

@@ -1,6 +1,6 @@
 """Appending in Triton, with the lengths on the device so that a CUDA graph can replay it.
 
-It stores the very bits that `reference.seal` gives, provided that multiplies and adds are not fused.
+It stores the very bits of `reference.seal`, provided that multiplies and adds are not fused.
 """
 
 import triton
@@ -15,7 +15,9 @@ _KEY_LIMIT, _VALUE_LIMIT = tl.constexpr(KEY_LIMIT), tl.constexpr(VALUE_LIMIT)
 
 
 @triton.jit
-def seal(cache: tl.tuple, slot: tl.tensor, keys: tl.tensor, channel: tl.tensor, S: tl.constexpr) -> None:
+def seal(
+    cache: tl.tuple, slot: tl.tensor, keys: tl.tensor, channel: tl.tensor, S: tl.constexpr
+) -> None:
     """Quantize some channels of a page, keys [page, n] in float32."""
     middle: tl.constexpr = (2**S.bits - 1) / 2
     low, high = tl.min(keys, axis=0, keep_dims=True), tl.max(keys, axis=0, keep_dims=True)
@@ -52,7 +54,15 @@ def seal(cache: tl.tuple, slot: tl.tensor, keys: tl.tensor, channel: tl.tensor, 
 
 
 @triton.jit
-def load_tokens(x: tl.tensor, strides: tl.tuple, row: tl.tensor, token: tl.tensor, count: tl.tensor, channel: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def load_tokens(
+    x: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    token: tl.tensor,
+    count: tl.tensor,
+    channel: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     """x[b, h, token, channel] in float32, and 0 for tokens outside 0 to count."""
     x += row // S.kv_heads * strides[0] + row % S.kv_heads * strides[1]
     place = x + token.to(tl.int64) * strides[2] + channel.to(tl.int64) * strides[3]
@@ -61,7 +71,17 @@ def load_tokens(x: tl.tensor, strides: tl.tuple, row: tl.tensor, token: tl.tenso
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
-def append_kernel(cache: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple, counts: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, S: tl.constexpr) -> None:
+def append_kernel(
+    cache: tl.tuple,
+    k: tl.tensor,
+    k_strides: tl.tuple,
+    v: tl.tensor,
+    v_strides: tl.tuple,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Each program fills 16 channels of one page of one row.
 
     A sequence gains counts[b] tokens, or `tokens` if counts is None.
@@ -71,7 +91,10 @@ def append_kernel(cache: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tens
     length = tl.load(cache.lengths + sequence)
     count = tokens if counts is None else tl.load(counts + sequence)
     page, end = length // S.page + tl.program_id(0), length + count
-    token, channel = tl.arange(0, S.page)[:, None], tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    token, channel = (
+        tl.arange(0, S.page)[:, None],
+        tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :],
+    )
     if end // S.page >= capacity:
         tl.store(cache.faults + sequence, NO_ROOM)
     elif page * S.page < end:

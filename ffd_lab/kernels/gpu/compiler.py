@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ffd_lab.config import Config
+from ffd_lab.kernels.gpu.device import OPTIONS
 from ffd_lab.kernels.gpu.interpreter import LOCK
 from ffd_lab.kernels.gpu.store import TritonStore
 
@@ -24,7 +25,7 @@ class AbsentCard:
     """A device whose launches compile exactly what a card's would, and run nothing."""
 
     torch_device = torch.device("cpu")
-    warps = 1024
+    processors = 132
 
     def __init__(self, architecture: int) -> None:
         self.architecture, self.has_bfloat16 = architecture, architecture >= 80
@@ -32,7 +33,7 @@ class AbsentCard:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         with LOCK, patch.object(triton.runtime.driver, "_active", self):
-            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            compiled = kernel.warmup(*arguments, grid=grid, **OPTIONS | options)
         if compiled not in self.compiled:
             self.compiled.append(compiled)
 

@@ -7,13 +7,15 @@ import torch
 
 from ffd_lab.kernels.gpu.interpreter import interpret
 
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default is due to change
+
 
 class Interpreter:
     """Right, and slow: it takes about a second for a few thousand tokens."""
 
     torch_device = torch.device("cpu")
     has_bfloat16 = False  # its bfloat16 arithmetic is silently wrong
-    warps = 8  # few programs, but enough for splits to meet
+    processors = 1
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         interpret(kernel, grid, *arguments)
@@ -24,12 +26,11 @@ class Card:
         properties = torch.cuda.get_device_properties(torch_device)
         self.torch_device = torch_device
         self.has_bfloat16 = properties.major >= 8
-        # Warps that run at once: a multiprocessor has registers for 8 that take all they can.
-        self.warps = 8 * properties.multi_processor_count
+        self.processors = properties.multi_processor_count
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         with torch.cuda.device(self.torch_device):
-            kernel[grid](*arguments, **options)
+            kernel[grid](*arguments, **OPTIONS | options)
 
 
 @cache

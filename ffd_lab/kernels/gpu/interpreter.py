@@ -28,7 +28,9 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
 
 def _call(function: Any, *arguments: Any, **options: Any) -> Any:
     rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
-    return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(*arguments, **options)
+    return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(
+        *arguments, **options
+    )
 
 
 def _sees_the_whole_language() -> None:

@@ -47,20 +47,32 @@ def load_rows(table: tl.tensor, rows: tl.tensor, wanted: tl.tensor, S: tl.conste
 
 
 @triton.jit
-def load_statistics(cache: tl.tuple, slot: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def load_statistics(
+    cache: tl.tuple, slot: tl.tensor, exists: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
     """A page's step and center, [C] each. Symmetric codes have no center, and ignore it."""
     channel = tl.arange(0, S.padded_channels)
     place = cache.statistics + slot * ((1 + S.centered) * S.channels) + channel
-    mask = exists & (channel < S.channels)
+    mask = channel < tl.where(exists, S.channels, 0)
     step = tl.load(place, mask=mask, other=0)
     return step, tl.load(place + S.channels, mask=mask, other=0) if S.centered else step
 
 
 @triton.jit
-def scan(cache: tl.tuple, slot: tl.tensor, step: tl.tensor, center: tl.tensor, q: tl.tensor, gain: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def scan(
+    cache: tl.tuple,
+    slot: tl.tensor,
+    step: tl.tensor,
+    center: tl.tensor,
+    q: tl.tensor,
+    gain: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
     """Scan a page. Returns a tuple of scores [tile, H], one for each tile, and q·step [C, 2H]."""
     token = tl.arange(0, S.tile)
-    words = load_rows(cache.codes + slot * (S.word_rows * S.channels), token % S.word_rows, token >= 0, S)
+    words = load_rows(
+        cache.codes + slot * (S.word_rows * S.channels), token % S.word_rows, token >= 0, S
+    )
     if S.word_rows < S.tile:
         words = words >> (token // S.word_rows * S.bits).to(tl.int16)[:, None]
     folded = halves(q * step.to(tl.float32)[:, None], tl.float16)
@@ -71,7 +83,7 @@ def scan(cache: tl.tuple, slot: tl.tensor, step: tl.tensor, center: tl.tensor, q
         base = tl.dot(tl.broadcast_to(center[None, :], words.shape), halves(q, tl.float16), base)
     base = add_pairs(base) * gain
 
-    scores = ()
+    scores = ()  # type: Any
     for tile in tl.static_range(S.tiles):
         codes, worth = unpack(words, tile * (16 // S.tiles), S.bits)
         scores += (tl.fma(add_pairs(tl.dot(codes, folded)), gain * worth, base),)
@@ -108,7 +120,14 @@ def select(scores: tl.tuple, threshold: tl.tensor, forced: tl.tensor, S: tl.cons
 
 
 @triton.jit
-def refine(scores: tl.tensor, residual: tl.tensor, q: tl.tensor, folded: tl.tensor, gain: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def refine(
+    scores: tl.tensor,
+    residual: tl.tensor,
+    q: tl.tensor,
+    folded: tl.tensor,
+    gain: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
     """Add the part of residual [tile, C] to scan scores [tile, H]."""
     if S.residual == "int8":
         scores += add_pairs(tl.dot(residual.to(tl.float16), folded)) * (gain / 254)
@@ -141,7 +160,14 @@ def attend(softmax: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_part(softmax: tl.tuple, parts: tl.tuple, row: tl.tensor, part: tl.tensor, part_count: tl.tensor, S: tl.constexpr) -> None:
+def store_part(
+    softmax: tl.tuple,
+    parts: tl.tuple,
+    row: tl.tensor,
+    part: tl.tensor,
+    part_count: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Write a softmax to parts: peak and total [B, Hq, parts] and output [B, Hq, parts, C]."""
     peak, total, output = softmax
     head, channel = tl.arange(0, S.padded_group)[None, :], tl.arange(0, S.padded_channels)[:, None]
@@ -149,11 +175,21 @@ def store_part(softmax: tl.tuple, parts: tl.tuple, row: tl.tensor, part: tl.tens
     total = tl.sum(total, axis=0, keep_dims=True)
     tl.store(parts[0] + index, peak, mask=real)
     tl.store(parts[1] + index, total, mask=real)
-    tl.store(parts[2] + index * S.padded_channels + channel, add_pairs(output), mask=real & (total != 0))
+    tl.store(
+        parts[2] + index * S.padded_channels + channel, add_pairs(output), mask=real & (total != 0)
+    )
 
 
 @triton.jit(do_not_specialize=["part_count"])
-def ends_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, maxima: tl.tensor, parts: tl.tuple, part_count: tl.tensor, S: tl.constexpr) -> None:
+def ends_kernel(
+    cache: tl.tuple,
+    q: tl.tensor,
+    scale: tl.tensor,
+    maxima: tl.tensor,
+    parts: tl.tuple,
+    part_count: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """Each program takes one tile of a row's tail, first page or last page.
 
     It writes the tile's best scores to maxima [rows, 3 · tiles, H], and attends the tail's tiles.
@@ -170,7 +206,9 @@ def ends_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, maxima: tl.tens
         slot = pages.to(tl.int64) * rows + row
         values = load_rows(cache.v + slot * (S.page * S.channels), token, present, S)
         columns, high = halves(query, tl.float16), keys.to(tl.float16)
-        products = tl.dot((keys - high.to(tl.float32)).to(tl.float16), columns, tl.dot(high, columns))
+        products = tl.dot(
+            (keys - high.to(tl.float32)).to(tl.float16), columns, tl.dot(high, columns)
+        )
         exact = tl.where(present[:, None], add_pairs(products) * gain, scores)
         store_part(attend(new_softmax(S), exact, values), parts, row, tile, part_count, S)
         if S.refined_max:
@@ -181,24 +219,40 @@ def ends_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, maxima: tl.tens
         scanned, folded = scan(cache, slot, step, center, query, gain, S)
         scores = pick(scanned, tile, S)
         if S.refined_max and S.residual != "none":
-            residual = load_rows(cache.residual + slot * (S.page * S.channels), token, token >= 0, S)
+            residual = load_rows(
+                cache.residual + slot * (S.page * S.channels), token, token >= 0, S
+            )
             scores = refine(scores, residual, query, folded, gain, S)
     head = tl.arange(0, S.padded_group)
     tl.store(maxima + (row * 3 * S.tiles + piece) * S.padded_group + head, tl.max(scores, axis=0))
 
 
 @triton.jit
-def load_threshold(maxima: tl.tensor, row: tl.tensor, delta: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def load_threshold(
+    maxima: tl.tensor, row: tl.tensor, delta: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
     """The pseudo-max less δ, [1, H]. Padding heads keep nothing."""
     piece, head = tl.arange(0, 4 * S.tiles)[:, None], tl.arange(0, S.padded_group)[None, :]
     place = maxima + (row * 3 * S.tiles + piece) * S.padded_group + head
-    best = tl.max(tl.load(place, mask=piece < 3 * S.tiles, other=float("-inf")), axis=0, keep_dims=True)
+    best = tl.max(
+        tl.load(place, mask=piece < 3 * S.tiles, other=float("-inf")), axis=0, keep_dims=True
+    )
     # At δ = 0, rounding must not lose the very block that gave the pseudo-max.
     return tl.where(head < S.group, best - tl.maximum(delta, 1e-6 * tl.abs(best)), float("inf"))
 
 
 @triton.jit(do_not_specialize=["part_count"])
-def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tensor, maxima: tl.tensor, kept: tl.tensor, parts: tl.tuple, part_count: tl.tensor, S: tl.constexpr) -> None:
+def split_kernel(
+    cache: tl.tuple,
+    q: tl.tensor,
+    scale: tl.tensor,
+    delta: tl.tensor,
+    maxima: tl.tensor,
+    kept: tl.tensor,
+    parts: tl.tuple,
+    part_count: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """The fused loop. Each program takes every n-th page of a row, which deals out kept blocks
     evenly. It writes their marks to kept [pages, rows, blocks_in_tile]."""
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
@@ -211,7 +265,9 @@ def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tens
     step, center = load_statistics(cache, slot, page < pages, S)
     while page < pages:
         # Statistics come a page ahead, so that folding them overlaps the wait for the codes.
-        next_step, next_center = load_statistics(cache, slot + splits * rows, page + splits < pages, S)
+        next_step, next_center = load_statistics(
+            cache, slot + splits * rows, page + splits < pages, S
+        )
         scanned, folded = scan(cache, slot, step, center, query, gain, S)
         forced = S.sink_tokens - page * S.page
         if S.keep_last_page:
@@ -223,8 +279,12 @@ def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tens
         while pending != 0:
             if pending & 1 != 0:
                 token = tile * S.tile + tl.arange(0, S.tile)
-                by_token = tl.broadcast_to(marks[:, None], (S.blocks_in_tile, S.tile // S.blocks_in_tile))
-                wanted = ((tl.reshape(by_token, (S.tile,)) >> tile) & 1 != 0) | (S.blocks_in_tile == 1)
+                by_token = tl.broadcast_to(
+                    marks[:, None], (S.blocks_in_tile, S.tile // S.blocks_in_tile)
+                )
+                wanted = ((tl.reshape(by_token, (S.tile,)) >> tile) & 1 != 0) | (
+                    S.blocks_in_tile == 1
+                )
                 start = slot * (S.page * S.channels)
                 if S.residual != "none":  # in this order the compiler overlaps the two loads
                     residual = load_rows(cache.residual + start, token, wanted, S)
@@ -239,14 +299,11 @@ def split_kernel(cache: tl.tuple, q: tl.tensor, scale: tl.tensor, delta: tl.tens
     store_part((peak, total, output), parts, row, S.tiles + tl.program_id(1), part_count, S)
 
 
-@triton.jit(do_not_specialize=["part_count"])
-def merge_kernel(cache: tl.tuple, parts: tl.tuple, part_count: tl.tensor, output: tl.tensor, lengths: tl.tensor, S: tl.constexpr) -> None:
-    """Each program merges 16 channels of one query head into output [B, Hq, D].
-
-    The lengths are copied out too, for whoever reads the marks after the cache has grown.
-    """
-    head = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * 16 + tl.arange(0, 16)
+@triton.jit
+def merge_parts(
+    parts: tl.tuple, part_count: tl.tensor, head: tl.tensor, channel: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """16 channels of one query head's output, from parts as `store_part` writes them."""
     peak, total, merged = tl.full((), -1e30, tl.float32), 0.0, tl.zeros((16,), tl.float32)
     first = 0
     while first < part_count:
@@ -254,15 +311,34 @@ def merge_kernel(cache: tl.tuple, parts: tl.tuple, part_count: tl.tensor, output
         index = head * part_count + part
         peaks = tl.load(parts[0] + index, mask=part < part_count, other=-1e30)
         totals = tl.load(parts[1] + index, mask=part < part_count, other=0)
-        place = parts[2] + index[:, None] * S.padded_channels + channel[None, :]
+        place = parts[2] + index[:, None] * width + channel[None, :]
         outputs = tl.load(place, mask=totals[:, None] != 0, other=0)
         new_peak = tl.maximum(peak, tl.max(peaks, axis=0))
         shrink, shares = tl.exp(peak - new_peak), tl.exp(peaks - new_peak)
         total = total * shrink + tl.sum(totals * shares, axis=0)
         merged = merged * shrink + tl.sum(outputs * shares[:, None], axis=0)
         peak, first = new_peak, first + 256
+    return merged / total
+
+
+@triton.jit(do_not_specialize=["part_count"])
+def merge_kernel(
+    cache: tl.tuple,
+    parts: tl.tuple,
+    part_count: tl.tensor,
+    output: tl.tensor,
+    lengths: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Each program merges 16 channels of one query head into output [B, Hq, D].
+
+    The lengths are copied out too, for whoever reads the marks after the cache has grown.
+    """
+    head = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1) * 16 + tl.arange(0, 16)
+    merged = merge_parts(parts, part_count, head, channel, S.padded_channels)
     sequence = head // (S.kv_heads * S.group)
-    merged = tl.where(tl.load(cache.faults + sequence) == 0, merged / total, float("nan"))
+    merged = tl.where(tl.load(cache.faults + sequence) == 0, merged, float("nan"))
     place = output + head * S.head_dim + channel
     tl.store(place, narrow(merged, output.dtype.element_ty), mask=channel < S.head_dim)
     tl.store(lengths + sequence, tl.load(cache.lengths + sequence))

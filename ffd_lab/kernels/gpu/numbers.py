@@ -59,7 +59,9 @@ def unpack(words: tl.tensor, first_bit: tl.constexpr, bits: tl.constexpr) -> tl.
     """
     span: tl.constexpr = 6 // bits * bits  # codes this close together share one shift
     shift: tl.constexpr = (first_bit + 2 * span - 4) // span * span - 2 * span
-    even, odd = tl.split(tl.reshape(words.to(tl.uint16, bitcast=True), (words.shape[0], words.shape[1] // 2, 2)))
+    even, odd = tl.split(
+        tl.reshape(words.to(tl.uint16, bitcast=True), (words.shape[0], words.shape[1] // 2, 2))
+    )
     both = even.to(tl.uint32) | (odd.to(tl.uint32) << 16)
     both = both >> shift if shift >= 0 else both << -shift
     both &= 0x10001 * ((2**bits - 1) << (first_bit - shift))

@@ -13,6 +13,8 @@ from ffd_lab.kernels.gpu.device import device_for
 from ffd_lab.kernels.gpu.shape import Shape, shape_for
 from ffd_lab.kernels.store import Step, Store
 
+_RESIDENT_WARPS = 8  # a multiprocessor has registers for 8 warps that take all they can
+
 
 class TritonStore(Store):
     """Codes are int16 [pages, B, Hkv, word_rows, C], as `Shape` explains."""
@@ -56,7 +58,14 @@ class TritonStore(Store):
             self._shape().constants,
             enable_fp_fusion=False,
         )
-        self.device.launch(append.advance_kernel, (self.batch,), cache, ragged, tokens, num_warps=1, enable_fp_fusion=False)
+        self.device.launch(
+            append.advance_kernel,
+            (self.batch,),
+            cache,
+            ragged,
+            tokens,
+            num_warps=1,
+        )
         if capturing:  # nothing has run yet
             self._in_a_graph = self._graph_appends = True
         else:
@@ -69,7 +78,9 @@ class TritonStore(Store):
         shape = self._shape(heads // rows)
         warps = warps_for(shape, self.dtype)
         # From the capacity and not the length, so that a graph stays right as the sequence grows.
-        splits = max(1, min(self.capacity - 1, self.device.warps // (warps * rows)))
+        splits = max(
+            1, min(self.capacity - 1, _RESIDENT_WARPS * self.device.processors // (warps * rows))
+        )
         count = shape.tiles + splits
         parts = tuple(self._empty((heads, count, n)) for n in (1, 1, shape.padded_channels))
         maxima = self._empty((rows, 3 * shape.tiles, shape.padded_group))
@@ -78,11 +89,16 @@ class TritonStore(Store):
 
         cache, query, launch = self._cache(), self._argument(q), self.device.launch
         ends = cache, query, scale, maxima, parts, count, shape.constants
-        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps, enable_fp_fusion=True)
+        launch(
+            kernel.ends_kernel,
+            (rows, 3 * shape.tiles),
+            *ends,
+            num_warps=warps,
+        )
         fused = cache, query, scale, delta, maxima, marks, parts, count, shape.constants
-        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps, enable_fp_fusion=True)
+        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps)
         merge = cache, parts, count, self._argument(output), lengths, shape.constants
-        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, enable_fp_fusion=True)
+        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge)
         return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
 
     def _raise_faults(self) -> None:
@@ -136,7 +152,9 @@ def warps_for(shape: Shape, dtype: str) -> int:
     return min(8, max(1, load * (4 if dtype == "float32" else 1)))
 
 
-def _expand_marks(marks: torch.Tensor, lengths: list[int], shape: Shape) -> tuple[np.ndarray, list[int]]:
+def _expand_marks(
+    marks: torch.Tensor, lengths: list[int], shape: Shape
+) -> tuple[np.ndarray, list[int]]:
     """Marks [pages, rows, blocks_in_tile] -> bool [B, Hkv, blocks]."""
     pages = np.array(lengths) // shape.page
     by_row = _arrays.to_numpy(marks[: pages.max()]).swapaxes(0, 1)

@@ -1,0 +1,67 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+
+import ffd_lab as ffd
+
+if os.environ.get("PYTEST_XDIST_WORKER"):  # workers share the cores, so idle threads must not spin
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+from support import Backend
+
+KERNELS = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+def _backend(where, monkeypatch):
+    if where in ("interpreter", "gpu") and not find_spec("triton"):
+        pytest.skip("needs Triton")
+    if where == "interpreter":  # also on a machine that has a GPU
+        from ffd_lab.kernels.gpu import device, store
+
+        monkeypatch.setattr(store, "device_for", lambda _: device.Interpreter())
+    if where in ("interpreter", "gpu"):
+        from ffd_lab.kernels.gpu.store import TritonStore
+
+        # Whatever a kernel reads without having written it must show.
+        empty = TritonStore._empty
+
+        def poisoned(self, *arguments):
+            x = empty(self, *arguments)
+            return (
+                x if x.numel() > 1 << 26 else x.fill_(float("nan") if x.is_floating_point() else 85)
+            )
+
+        monkeypatch.setattr(TritonStore, "_empty", poisoned)
+    return Backend(where)
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request, monkeypatch):
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *KERNELS])
+def backend(request, monkeypatch):
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def example():
+    return ffd.traces.example()
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    pytest.importorskip("transformers")
+    from ffd_lab.hf import models
+
+    try:
+        return models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except ValueError as error:
+        pytest.skip(str(error))

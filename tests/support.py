@@ -1,0 +1,105 @@
+"""Inputs and checks that several test files use."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import ffd_lab as ffd
+from ffd_lab import _arrays, reference
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Backend:
+    """A back end and the place where it runs."""
+
+    where: str
+
+    @property
+    def name(self):
+        return self.where if self.where in ("reference", "cpu") else "triton"
+
+    def put(self, x):
+        if self.where != "gpu":
+            return x
+        import torch  # noqa: F401
+
+        return _arrays.to_tensor(x).cuda()
+
+    def cache(self, k, v, config, **options):
+        return ffd.KVCache.from_arrays(self.put(k), self.put(v), config, self.name, **options)
+
+
+def wide(x):
+    return _arrays.to_numpy(x).astype(np.float64)
+
+
+def peaked(tokens, *, batch=1, kv_heads=1, group=4, dim=64, dtype="float32", seed=0, offset=2.0):
+    """q, k and v with a sink and needles of every height, so that blocks fall on both sides."""
+    rng = np.random.default_rng(seed)
+    shared = rng.choice([-1.0, 1.0], (batch, kv_heads, 1, dim))
+    q = shared + 0.4 * rng.normal(size=(batch, kv_heads, group, dim))
+    lift = rng.uniform(0, 14, (batch, kv_heads, tokens, 1)) * (
+        rng.random((batch, kv_heads, tokens, 1)) < 0.015
+    )
+    lift[:, :, 0] = 12
+    k = rng.normal(size=(batch, kv_heads, tokens, dim)) + offset * rng.normal(size=shared.shape)
+    k += lift * shared * dim**-0.5
+    arrays = q.reshape(batch, -1, dim), k, rng.normal(size=k.shape)
+    return tuple(x.astype(_arrays.FLOATS[dtype]) for x in arrays)
+
+
+def dense(q, k, v, scale=None):
+    """Attention from its formula, in float64, sharing no code with the package."""
+    q, k, v = wide(q), wide(k), wide(v)
+    group = q.shape[1] // k.shape[1]
+    scores = np.einsum("bhd,bhtd->bht", q, k.repeat(group, 1)) * (scale or q.shape[-1] ** -0.5)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("bht,bhtd->bhd", weights / weights.sum(-1, keepdims=True), v.repeat(group, 1))
+
+
+def check_agreement(backend, q, k, v, config, scale=None, cache=None):
+    """The promise of docs/backends.md. Returns the back end's result."""
+    cache = cache or backend.cache(k, v, config)
+    result = ffd.decode(backend.put(q), cache, scale=scale)
+    expected = reference.explain(q, k, v, config, scale=scale)
+    kept = _arrays.to_numpy(result.kept)
+    assert kept.shape == expected.kept.shape
+
+    largest_keys = np.abs(wide(k)).max(axis=2).repeat(q.shape[1] // k.shape[1], axis=1)
+    reach = (np.abs(wide(q)) * largest_keys).sum(-1).max() * (scale or q.shape[-1] ** -0.5)
+    margin = 1e-4 + 2e-6 * reach
+    above = expected.scan_block_scores - expected.threshold[..., None]
+    above = above.reshape(*k.shape[:2], q.shape[1] // k.shape[1], above.shape[-1]).max(axis=2)
+    assert np.all(np.abs(above[kept != expected.kept]) <= margin)
+
+    truth, _ = reference.sparse_attention(expected._scores, kept, wide(v), config)
+    rounding = float(ml_dtypes.finfo(_arrays.to_numpy(q).dtype).eps)
+    tolerance = (rounding + margin / 4) * np.abs(wide(v)).max()
+    np.testing.assert_allclose(wide(result.output), truth.reshape(q.shape), rtol=0, atol=tolerance)
+    return result
+
+
+def contents(cache):
+    """All that a cache holds, as comparable values."""
+    stored = [cache._store.read(b) for b in range(len(cache.lengths))]
+    arrays = [x for pages, tail, v in stored for x in (*pages, tail, v) if x is not None]
+    return cache.lengths, cache.nbytes, [(x.shape, x.tobytes()) for x in arrays]
+
+
+def python(*arguments, check=True, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

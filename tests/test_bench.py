@@ -1,0 +1,62 @@
+"""That the benchmark compares like with like and reports what it measured. No speed is asserted."""
+
+import numpy as np
+import pytest
+from support import ROOT, dense, peaked
+
+import ffd_lab as ffd
+from ffd_lab.cli import main
+
+torch = pytest.importorskip("torch")
+from ffd_lab.bench import baselines  # noqa: E402
+
+
+@pytest.mark.parametrize("name", baselines.forms("cpu"))
+def test_every_dense_form_is_attention(name):
+    q, k, v = peaked(90, batch=2, kv_heads=3, group=5)
+    output = baselines.forms("cpu")[name](*map(torch.from_numpy, (q, k, v)))()
+    np.testing.assert_allclose(output.reshape(q.shape), dense(q, k, v), atol=1e-4)
+
+
+def test_the_command_writes_a_full_table(tmp_path, capsys):
+    arguments = (
+        "bench --tokens 4K --kept 0.25 --batch 1 2 --shapes smollm2 --rounds 3 --backend cpu"
+    )
+    assert main([*arguments.split(), "-o", str(tmp_path / "b.csv")]) == 0
+    assert "synthetic" in capsys.readouterr().out
+    table = ffd.tables.read(tmp_path / "b.csv")
+    assert table.batch.tolist() == [1, 2]
+    assert np.allclose(table.kept, 0.25, atol=0.01)
+    assert (table.error < 0.03).all()
+    assert np.allclose(table.speedup, table.dense_ms / table.ffd_ms)
+    assert (table.ffd_ms_p10 <= table.ffd_ms_p90).all()
+    assert np.allclose(table.bytes_read / table.dense_bytes, (2.25 + 24 * table.kept) / 32)
+    assert table.dense_forms_ms[0].count(";") == 4 * 3 - 1
+    assert "numba" in table.versions[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_the_interpreter_is_never_timed():
+    with pytest.raises(ValueError, match="needs a GPU"):
+        ffd.bench.run(backend="triton", tokens=[256])
+
+
+def test_a_table_of_version_1_opens_whole():
+    table = ffd.tables.read(ROOT / "tests/data/table_v1.csv")
+    assert table.to_dict("list") == {
+        "data": ["synthetic", 'é, "x"'],
+        "tokens": [4096, 1],
+        "kept": [0.1, 1 / 3],
+    }
+
+
+def test_other_tables_are_refused(tmp_path):
+    for message, text in {
+        "format version 2": "a,format_version\n1,2\n",
+        "no column format_version": "a,b\n1,2\n",
+        "row 2 is cut short": "a,format_version\n1,1\n2",
+        "not a CSV": "",
+    }.items():
+        (path := tmp_path / "t.csv").write_text(text)
+        with pytest.raises(ValueError, match=message):
+            ffd.tables.read(path)

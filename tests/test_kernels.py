@@ -1,0 +1,243 @@
+"""The kernels against the reference and against dense attention, on what breaks decode kernels."""
+
+import math
+
+import numpy as np
+import pytest
+from support import check_agreement, dense, peaked, wide
+
+import ffd_lab as ffd
+from ffd_lab import Config
+from ffd_lab.reference.explain import relative_error
+
+PRESETS = {"paper": Config.paper(3), "released": Config.released(5), "centered": Config.centered(5)}
+presets = pytest.mark.parametrize("config", PRESETS.values(), ids=PRESETS)
+both_kinds = pytest.mark.parametrize(
+    "config", [PRESETS["paper"], PRESETS["centered"]], ids=["paper", "centered"]
+)
+
+
+@presets
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_presets_bits_and_dtypes(kernel, config, bits, dtype):
+    config = Config(**vars(config) | {"bits": bits})
+    result = check_agreement(kernel, *peaked(700, dtype=dtype, seed=1, offset=0.3), config)
+    assert 0 < result.kept_fraction < 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        Config.centered(block_size=1),
+        Config.centered(block_size=4, bits=4, sink_tokens=6),
+        Config.centered(block_size=64, sink_tokens=130, keep_last_page=False),
+        Config.centered(bits=1, residual="fp8"),
+        Config.centered(page_size=16, residual="none"),
+        Config.centered(page_size=256, pseudo_max="scan", sink_tokens=0),
+        Config.paper(2, page_size=32, block_size=8, residual="int8"),
+        Config.paper(2, page_size=64, block_size=32, bits=4),
+    ],
+)
+def test_ablations(kernel, config):
+    result = check_agreement(kernel, *peaked(600, dim=32, seed=2, offset=0.3), config)
+    assert 0 < result.kept_fraction < 1
+
+
+@pytest.mark.parametrize("group", [1, 2, 3, 5, 7, 32])
+def test_group_sizes(kernel, group):
+    check_agreement(kernel, *peaked(400, kv_heads=2, group=group, dim=32), Config.centered(3))
+
+
+@pytest.mark.parametrize("dim", [5, 32, 72, 80, 96, 128, 256])
+@both_kinds
+def test_head_sizes(kernel, dim, config):
+    check_agreement(kernel, *peaked(390, dim=dim, dtype="float16"), config)
+
+
+@pytest.mark.parametrize("tokens", [1, 127, 128, 129, 256])
+@both_kinds
+def test_lengths_around_a_page(backend, tokens, config):
+    q, k, v = peaked(tokens)
+    result = check_agreement(backend, q, k, v, config)
+    if tokens < 128:
+        np.testing.assert_allclose(wide(result.output), dense(q, k, v), atol=2e-5)
+        assert (result.kept.shape[-1], result.kept_fraction, result.traffic) == (0, 1, 1)
+
+
+@both_kinds
+def test_constant_and_zero_channels(backend, config):
+    q, k, v = peaked(400)
+    k[..., :8], k[..., 8:16], k[..., 128:256, :] = 0, 3.3, 0
+    check_agreement(backend, q, k, v, config)
+
+
+@both_kinds
+def test_all_zeros(backend, config):
+    q, k, v = peaked(300)
+    for inputs in ((q * 0, k, v), (q, k * 0, v)):
+        output = check_agreement(backend, *inputs, config).output
+        np.testing.assert_allclose(wide(output), dense(*inputs), atol=1e-5)
+
+
+@both_kinds
+@pytest.mark.parametrize("bits", [2, 4])
+def test_channel_offsets_near_1000(kernel, config, bits):
+    q, k, v = peaked(400, dim=128)
+    k[..., ::3] += 1000
+    check_agreement(kernel, q, k, v, Config(**vars(config) | {"bits": bits}))
+
+
+def test_centered_shrugs_off_offsets(backend):
+    q, k, v = peaked(400)
+    k[..., ::3] += 1000
+    result = ffd.decode(backend.put(q), backend.cache(k, v, Config.centered(math.inf)))
+    assert relative_error(wide(result.output), dense(q, k, v)).max() < 0.005
+
+
+def test_integer_sums_do_not_overflow(kernel):
+    # Every digit and every code is at its largest.
+    q, k, v = peaked(256, dim=256)
+    q[:], k[:] = 1, 1
+    k[:, :, ::2] = -1
+    for bits in (1, 2, 4):
+        check_agreement(kernel, q, k, v, Config.paper(bits=bits))
+
+
+@both_kinds
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_in_the_hundreds(kernel, config, sign):
+    q, k, v = peaked(400, group=1)
+    k += sign * 4 * q[:, :, None]
+    q *= 15
+    assert sign * ffd.reference.explain(q, k, v, config).true_max.item() > 100
+    check_agreement(kernel, q, k, v, config)
+
+
+def test_the_largest_inputs_stay_finite(backend):
+    q, k, v = peaked(300)
+    q, k, v = np.sign(q) * 32000, np.sign(k) * 32000, v * 1e28
+    for config in (Config.paper(bits=1), Config.centered()):
+        assert np.isfinite(
+            wide(ffd.decode(backend.put(q), backend.cache(k, v, config)).output)
+        ).all()
+
+
+def test_splits_that_keep_nothing(kernel):
+    q, k, v = peaked(128 * (64 if kernel.where == "cpu" else 10), offset=0)
+    k[:, :, 0] += 3 * q[:, :1]
+    result = check_agreement(kernel, q, k, v, Config.paper(0))
+    assert np.flatnonzero(wide(result.kept)).tolist() == [0]
+
+
+@both_kinds
+def test_non_contiguous_inputs(backend, config):
+    q, k, v = peaked(300, batch=2, kv_heads=2, dim=32)
+    tokens_first = np.ascontiguousarray(k.swapaxes(1, 2)).swapaxes(1, 2)
+    spaced = v.repeat(2, axis=3)[..., ::2]
+    check_agreement(backend, np.asfortranarray(q), tokens_first, spaced[:, ::-1], config)
+
+
+@both_kinds
+def test_each_sequence_of_a_ragged_batch_gives_what_it_gives_alone(backend, config):
+    lengths = [400, 1, 256, 130]
+    q, k, v = peaked(400, batch=4, kv_heads=2, group=2, dim=32)
+    for b, length in enumerate(lengths):
+        k[b, :, length:] = v[b, :, length:] = np.nan
+    result = ffd.decode(backend.put(q), backend.cache(k, v, config, lengths=lengths))
+    kept = blocks = 0
+    for b, n in enumerate(lengths):
+        alone = ffd.reference.explain(
+            q[b : b + 1], k[b : b + 1, :, :n], v[b : b + 1, :, :n], config
+        )
+        np.testing.assert_allclose(wide(result.output)[b], alone.output[0], atol=1e-4)
+        padded = np.pad(alone.kept[0], ((0, 0), (0, result.kept.shape[-1] - alone.kept.shape[-1])))
+        np.testing.assert_array_equal(wide(result.kept)[b], padded)
+        kept, blocks = kept + alone.kept.sum(), blocks + alone.kept.size
+    assert result.kept_fraction == kept / blocks
+
+
+def test_scale_and_delta_of_one_call(backend):
+    q, k, v = peaked(400)
+    check_agreement(backend, q, k, v, Config.centered(), scale=0.3)
+    cache = backend.cache(k, v, Config.centered(5))
+    for delta in (0.0, 9.0, None):
+        expected = ffd.reference.explain(q, k, v, Config.centered(5 if delta is None else delta))
+        np.testing.assert_array_equal(
+            wide(ffd.decode(backend.put(q), cache, delta=delta).kept), expected.kept
+        )
+
+
+@presets
+def test_real_attention(kernel, example, config):
+    slow = kernel.where == "interpreter"
+    for layer in [18] if slow else example.layers:
+        q, k, v = example.inputs(layer, 2)
+        q, k, v = (q[:, 6:], k[:, 2:], v[:, 2:]) if slow else (q, k, v)
+        assert check_agreement(kernel, q, k, v, config).kept_fraction < 1
+
+
+def test_keeping_everything_is_within_half_a_percent_of_dense(backend, example):
+    slow = backend.where == "interpreter"
+    for layer in [10] if slow else example.layers:
+        q, k, v = example.inputs(layer)
+        q, k, v = (q[:, :3], k[:, :1], v[:, :1]) if slow else (q, k, v)
+        result = ffd.decode(backend.put(q), backend.cache(k, v, Config.centered(math.inf)))
+        assert result.kept_fraction == 1
+        assert relative_error(wide(result.output), dense(q, k, v)).mean() < 0.005
+
+
+def test_random_cases(kernel):
+    rng = np.random.default_rng(7)
+    for seed in range(6 if kernel.where != "cpu" else 150):
+        page = 2 ** int(rng.integers(4, 9))
+        config = Config.preset(
+            str(rng.choice(["paper", "centered"])),
+            float(rng.uniform(0, 8)),
+            bits=int(rng.choice([1, 2, 4])),
+            residual=str(rng.choice(["fp8", "int8", "none"])),
+            page_size=page,
+            block_size=min(page, 2 ** int(rng.integers(9))),
+            sink_tokens=int(rng.integers(40)),
+        )
+        sizes = dict(
+            zip(
+                ("batch", "kv_heads", "group", "dim"),
+                rng.integers(1, (3, 3, 10, 140)).tolist(),
+                strict=True,
+            )
+        )
+        dtype = str(rng.choice(["float16", "bfloat16", "float32"]))
+        check_agreement(
+            kernel, *peaked(int(rng.integers(1, 5 * page)), **sizes, dtype=dtype, seed=seed), config
+        )
+
+
+def test_offsets_past_2_to_the_31(kernel, monkeypatch):
+    """Two real pages, a gap of zeros that is never written, and two more beyond 2³¹ elements."""
+    config, gap = Config.centered(), 2**31 // (128 * 128)
+    q, k, v = peaked(4 * 128 + 9, dim=128, dtype="float16", offset=0)
+    cache = kernel.cache(k[:, :, :256], v[:, :, :256], config)
+    cache.reserve((gap + 5) * 128)
+    store = cache._store
+    store.lengths = [(gap + 2) * 128]
+    if kernel.name == "triton":
+        store.tensors.lengths.fill_(store.lengths[0])
+    if kernel.where == "gpu":
+        store.tensors.statistics[2:] = 0
+    if kernel.where == "interpreter":
+        # It would take hours to scan the gap. Two programs, told that there are more, jump it.
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        monkeypatch.setattr("ffd_lab.kernels.gpu.store._RESIDENT_WARPS", 2)
+        set_grid = builder.set_grid_dim
+        monkeypatch.setattr(
+            builder,
+            "set_grid_dim",
+            lambda *n: set_grid(*((1, gap + 2, 1) if n == (1, 2, 1) else n)),
+        )
+    cache.append(kernel.put(k[:, :, 256:]), kernel.put(v[:, :, 256:]))
+    output = ffd.decode(kernel.put(q), cache).output
+    np.testing.assert_allclose(
+        wide(output), ffd.reference.explain(q, k, v, config).output, atol=2e-3
+    )
