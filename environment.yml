@@ -1,0 +1,23 @@
+# conda env create -f environment.yml && conda activate ffd-lab
+name: ffd-lab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch-cpu>=2.11  # with an NVIDIA card: pytorch-gpu, which brings its own triton
+  - transformers>=5.17
+  - jupyterlab>=4.2
+  - ipykernel>=6.29,<7  # 7 runs widget callbacks on a second thread, which corrupts figures
+  - ipywidgets>=7.7
+  - matplotlib-base>=3.8
+  - ml_dtypes>=0.5
+  - numba>=0.62
+  - numpy>=2.0
+  - pandas>=2.2
+  - psutil>=5.9
+  - safetensors>=0.6
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - --editable .[triton]  # conda's triton would bring all of CUDA

@@ -1,0 +1,92 @@
+"""Set up ffd_lab in .venv, using nothing but Python, and start it.
+
+    python lab.py            open JupyterLab on the first notebook
+    python lab.py test       run the tests
+    python lab.py refresh    run the notebooks again, and save them with their pictures
+
+Further arguments go to JupyterLab or pytest.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TESTED_TORCH = "torch==2.13.0"
+
+
+def run(*arguments: str) -> int:
+    """Run the environment's Python. Ctrl-C is the child's to handle: JupyterLab asks first."""
+    path = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
+    child = subprocess.Popen([str(PYTHON), *arguments], cwd=ROOT, env=os.environ | {"PATH": path})
+    while True:
+        try:
+            return child.wait()
+        except KeyboardInterrupt:
+            continue
+
+
+def install(*arguments: str) -> bool:
+    return run("-m", "pip", "install", "--disable-pip-version-check", *arguments) == 0
+
+
+def install_torch() -> None:
+    """The tested release. If there is none for this system, the next step takes what there is."""
+    settings = subprocess.run([PYTHON, "-m", "pip", "config", "list"], capture_output=True).stdout
+    # The usual Linux wheel brings gigabytes of CUDA. A user's own index is left in charge.
+    wants_small = sys.platform == "linux" and not shutil.which("nvidia-smi")
+    if wants_small and b"index-url" not in settings:
+        cpu_wheels = "https://download.pytorch.org/whl/cpu"
+        if install(TESTED_TORCH, "--index-url", cpu_wheels, "--retries", "1"):
+            return
+    install(TESTED_TORCH)
+
+
+def set_up() -> None:
+    stamp = VENV / "ffd_lab.stamp"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Setting up {VENV}. This takes a few minutes, once.", flush=True)
+    has_pip = PYTHON.exists() and any(PYTHON.parent.glob("pip*"))
+    if not has_pip and subprocess.call([sys.executable, "-m", "venv", VENV]) != 0:
+        sys.exit("Could not make the environment. On Debian and Ubuntu: apt install python3-venv")
+    install_torch()
+    if not install("--editable", ".[triton,hf,lab,dev]"):
+        sys.exit("The installation failed; pip's message is above. Run this again to go on.")
+    stamp.write_text(wanted)
+
+
+def main(arguments: list[str]) -> int:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"ffd_lab needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    commands = {
+        "open": [
+            "-m",
+            "jupyterlab",
+            "notebooks/01_tour.ipynb",
+            "--notebook-dir=.",
+            "--ip=127.0.0.1",
+        ],
+        "test": ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"],
+        "refresh": ["notebooks/refresh.py"],
+    }
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__)
+        return 0
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "open"
+    if name not in commands:
+        sys.exit(f"Unknown command {name!r}.\n\n{__doc__}")
+    if name == "open" and hasattr(os, "geteuid") and os.geteuid() == 0:
+        arguments.append("--allow-root")  # as in a container
+    set_up()
+    return run(*commands[name], *arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
