@@ -1,12 +1,19 @@
 """The Triton kernels compile for real cards. No GPU is needed."""
 
+import math
+
 import pytest
 from support import Backend, check_agreement, peaked
 
 from ffd_lab import Config
 
 pytest.importorskip("triton")
-from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, compile_step
+import torch
+
+from ffd_lab.bench import SHAPES, gpu_report
+from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, AbsentCard, MachineCode, compile_step
+from ffd_lab.kernels.gpu.dense import dense_decode
+from ffd_lab.kernels.gpu.store import TritonStore
 
 CASES = {
     "llama": (Config.centered(), "float16", 4, 128),
@@ -30,3 +37,36 @@ def test_interpreting_and_compiling_share_a_process(tmp_path, monkeypatch):
     check_agreement(Backend("interpreter"), *peaked(40, dim=16), config)
     assert compile_step(80, config, "float16", head_dim=16)["split_kernel"].registers > 0
     check_agreement(Backend("interpreter"), *peaked(40, dim=16), config)
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("case", gpu_report.CASES, ids="-".join)
+def test_main_shapes_do_not_spill_and_load_16_bytes(architecture, case):
+    row, dim = gpu_report.row(architecture, *case), SHAPES[case[0]][2]
+    assert row["spilled_bytes"] == 0
+    # Among a warp's 32 threads, these are all of a page's codes and a tile's residuals and values.
+    assert row["scan_loads"].split()[0] == f"{128 * dim // 4 // (32 * 16)}×16B"
+    assert row["attend_loads"] == f"{16 * dim * 3 // (32 * 16)}×16B"
+    assert row["tensor_core_ops_per_page"] >= 8 * dim // 16
+    assert row["instructions_per_scanned_token"] < dim / 16
+
+
+def test_new_lengths_deltas_and_scales_compile_nothing_new():
+    card, k = AbsentCard(90), torch.zeros(1, 8, 1024, 128, dtype=torch.float16)
+    store = TritonStore(Config.centered(), k, "float16", card)
+    for count, delta, scale in [
+        (1, 5.0, 1.0),
+        (15, 0.0, 0.1),
+        (112, math.inf, 2.0),
+        (1024, 1.0, 1.0),
+    ]:
+        store.reserve(store.lengths[0] + count)
+        store.append(k[:, :, :count], k[:, :, :count], [count])
+        store.step(k[:, :4, :8].reshape(1, 32, 128), scale, delta)
+    assert len(card.compiled) == 5
+
+
+def test_the_dense_baseline_compiles():
+    card, k = AbsentCard(90), torch.zeros(1, 8, 1 << 16, 128, dtype=torch.float16)
+    dense_decode(k[:, :4, :8].reshape(1, 32, 128), k, k, device=card)
+    assert [MachineCode.read(kernel).spilled_bytes for kernel in card.compiled] == [0, 0]

@@ -168,7 +168,7 @@ class Bench:
         """The mean over a page of one-token appends, so that one of them seals."""
         _, k, v = workload.tensors(batch, self.clock.device, None, tokens=1)
         count = 1 if isinstance(self.clock, NoClock) else self.config.page_size
-        return np.mean([self.clock.seconds(lambda: cache.append(k, v))[1] for _ in range(count)])
+        return sum(self.clock.seconds(lambda: cache.append(k, v))[1] for _ in range(count)) / count
 
 
 def _bytes_read(cache: KVCache, kept_fraction: float) -> int:

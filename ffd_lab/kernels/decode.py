@@ -1,7 +1,5 @@
 """One decode step, on whichever back end the cache has."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ffd_lab import _arrays
@@ -50,27 +48,29 @@ class Result:
         self.skipped_mass = None if mass is None else _arrays.like(mass, q, "float32")
         self._expand, self._config = step.kept, config
 
-    @cached_property
+    # Nothing below is remembered, since each replay of a CUDA graph changes it.
+    @property
     def kept(self) -> Array:
         """The blocks that were read: bool [B, Hkv, blocks]. False beyond a sequence's pages."""
-        return _arrays.like(self._kept[0], self.output)
+        return _arrays.like(self._expand()[0], self.output)
 
-    @cached_property
+    @property
     def kept_fraction(self) -> float:
         """The share of sealed blocks that were read. With no sealed page the step is dense: 1."""
-        kept, blocks = self._kept
-        return int(np.count_nonzero(kept)) / blocks if blocks else 1.0
+        kept, blocks = self._count()
+        return kept / blocks if blocks else 1.0
 
     @property
     def traffic(self) -> float:
         """Bytes read from sealed pages, as a share of a dense 16-bit step's. 1 with no pages."""
-        return traffic(self.kept_fraction, self._config) if self._kept[1] else 1.0
+        kept, blocks = self._count()
+        return traffic(kept / blocks, self._config) if blocks else 1.0
 
     def __repr__(self) -> str:
         return f"Result(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f})"
 
-    @cached_property
-    def _kept(self) -> tuple[np.ndarray, int]:
-        kept, lengths = self._expand()
-        pages = sum(length // self._config.page_size for length in lengths)
-        return kept, kept.shape[1] * pages * self._config.page_size // self._config.block_size
+    def _count(self) -> tuple[int, int]:
+        """The blocks that were read, and all sealed blocks."""
+        (kept, lengths), config = self._expand(), self._config
+        sealed = sum(length - length % config.page_size for length in lengths)
+        return int(np.count_nonzero(kept)), kept.shape[1] * sealed // config.block_size

@@ -71,6 +71,7 @@ def dense_decode(
         )
     rows, group = batch * kv_heads, q.shape[1] // kv_heads
     tiles = triton.cdiv(tokens, _TILE * max(1, programs_per_processor * where.processors // rows))
+    tiles = triton.next_power_of_2(tiles)  # few variants to compile
     splits = triton.cdiv(tokens, _TILE * tiles)
     parts = tuple(q.new_empty((rows * group, splits, n), dtype=torch.float32) for n in (1, 1, dim))
     sizes, output = (

@@ -15,7 +15,7 @@ class Interpreter:
 
     torch_device = torch.device("cpu")
     has_bfloat16 = False  # its bfloat16 arithmetic is silently wrong
-    processors = 1
+    name, processors = "interpreter", 1
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         interpret(kernel, grid, *arguments)
@@ -26,7 +26,7 @@ class Card:
         properties = torch.cuda.get_device_properties(torch_device)
         self.torch_device = torch_device
         self.has_bfloat16 = properties.major >= 8
-        self.processors = properties.multi_processor_count
+        self.name, self.processors = properties.name, properties.multi_processor_count
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         with torch.cuda.device(self.torch_device):

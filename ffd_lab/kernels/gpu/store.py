@@ -8,12 +8,10 @@ import torch
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab.config import Config
-from ffd_lab.kernels.gpu import append, kernel
+from ffd_lab.kernels.gpu import append, kernel, tuning
 from ffd_lab.kernels.gpu.device import device_for
 from ffd_lab.kernels.gpu.shape import Shape, shape_for
 from ffd_lab.kernels.store import Step, Store
-
-_RESIDENT_WARPS = 8  # a multiprocessor has registers for 8 warps that take all they can
 
 
 class TritonStore(Store):
@@ -23,7 +21,7 @@ class TritonStore(Store):
         super().__init__(config, k, dtype)
         self.device = device or device_for(k.device if _arrays.on_gpu(k) else None)
         shapes, stored = self.page_shapes(), getattr(torch, dtype)
-        words = (self.batch, self.kv_heads, self._shape().word_rows, self.channels)
+        words = (self.batch, self.kv_heads, self.shape().word_rows, self.channels)
         self.tensors = kernel.Cache(
             codes=self._empty((0, *words), torch.int16),
             statistics=self._empty((0, *shapes["statistics"]), torch.float16),
@@ -55,7 +53,7 @@ class TritonStore(Store):
             append.append_kernel,
             (pages, self.batch * self.kv_heads, self.channels // append.CHANNELS.value),
             *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity),
-            self._shape().constants,
+            self.shape().constants,
             enable_fp_fusion=False,
         )
         self.device.launch(
@@ -75,12 +73,10 @@ class TritonStore(Store):
         self._in_a_graph |= _arrays.in_graph_capture(self.tensors.lengths)
         q, rows = self._here(q).contiguous(), self.batch * self.kv_heads
         heads = self.batch * q.shape[1]
-        shape = self._shape(heads // rows)
-        warps = warps_for(shape, self.dtype)
+        shape = self.shape(heads // rows)
+        warps, resident, registers = tuning.launch_for(self.device.name, shape, self.dtype)
         # From the capacity and not the length, so that a graph stays right as the sequence grows.
-        splits = max(
-            1, min(self.capacity - 1, _RESIDENT_WARPS * self.device.processors // (warps * rows))
-        )
+        splits = max(1, min(self.capacity - 1, resident * self.device.processors // (warps * rows)))
         count = shape.tiles + splits
         parts = tuple(self._empty((heads, count, n)) for n in (1, 1, shape.padded_channels))
         maxima = self._empty((rows, 3 * shape.tiles, shape.padded_group))
@@ -96,7 +92,7 @@ class TritonStore(Store):
             num_warps=warps,
         )
         fused = cache, query, scale, delta, maxima, marks, parts, count, shape.constants
-        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps)
+        launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps, maxnreg=registers)
         merge = cache, parts, count, self._argument(output), lengths, shape.constants
         launch(kernel.merge_kernel, (heads, self.channels // 16), *merge)
         return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
@@ -108,7 +104,7 @@ class TritonStore(Store):
                 cause = "more tokens than were reserved" if no_room else "k or v that is not finite"
                 raise ValueError(f"a CUDA graph appended {cause} to sequence {sequence}")
 
-    def _shape(self, group: int = 1) -> Shape:
+    def shape(self, group: int = 1) -> Shape:
         return shape_for(self.config, self.kv_heads, group, self.head_dim, self.channels)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -144,12 +140,6 @@ class TritonStore(Store):
         bits = self.config.bits
         planes = [(codes >> shift) & (2**bits - 1) for shift in range(0, 16, bits)]
         return np.concatenate(planes, axis=-2).astype(np.uint8)
-
-
-def warps_for(shape: Shape, dtype: str) -> int:
-    """The fewest warps whose registers hold a program's tensors. One needs no barriers."""
-    load = shape.padded_channels * max(shape.tile // 16, shape.padded_group // 4) // 128
-    return min(8, max(1, load * (4 if dtype == "float32" else 1)))
 
 
 def _expand_marks(

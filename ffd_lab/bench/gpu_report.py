@@ -1,0 +1,67 @@
+"""What the compiler makes of the fused Triton kernel for each architecture. No GPU is needed."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import triton
+from tqdm.auto import tqdm
+
+from ffd_lab._checks import check_choice
+from ffd_lab.bench.workloads import SHAPES
+from ffd_lab.config import Config
+from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, compile_step
+
+CASES = [
+    ("llama-8b", "centered", "float16"),
+    ("llama-8b", "paper", "bfloat16"),
+    ("smollm2", "centered", "bfloat16"),
+]
+
+
+def report(architectures: Sequence[int] = ARCHITECTURES) -> pd.DataFrame:
+    """A row for each architecture and main shape."""
+    grid = list(
+        product([check_choice("architecture", a, ARCHITECTURES) for a in architectures], CASES)
+    )
+    return pd.DataFrame(
+        [row(architecture, *case) for architecture, case in tqdm(grid, desc="compile")]
+    )
+
+
+def row(architecture: int, shape: str, preset: str, dtype: str) -> dict[str, Any]:
+    """Instructions are counted once for each warp that issues them, from the machine code."""
+    (query_heads, kv_heads, head_dim), config = SHAPES[shape], Config.preset(preset)
+    kernels = compile_step(
+        architecture, config, dtype, group=query_heads // kv_heads, head_dim=head_dim
+    )
+    fused = kernels["split_kernel"]
+    scan, attend = fused.loops()
+    return {
+        "architecture": f"sm_{architecture}",
+        "shape": shape,
+        "preset": preset,
+        "dtype": dtype,
+        "registers": fused.registers,
+        "spilled_bytes": max(code.spilled_bytes for code in kernels.values()),
+        "shared_bytes": fused.shared_bytes,
+        "scan_loads": _loads(scan),
+        "attend_loads": _loads(attend),
+        "tensor_core_ops_per_page": sum(n for opcode, n in scan.items() if "MMA" in opcode),
+        "instructions_per_scanned_token": round(scan.total() * fused.warps / config.page_size, 2),
+        "instructions_per_kept_token": round(attend.total() * fused.warps / 16, 1),
+        "triton": triton.__version__,
+    }
+
+
+def _loads(opcodes: Counter[str]) -> str:
+    """Each thread's loads from global memory, such as "8×16B 2×8B"."""
+    widths: Counter[int] = Counter()
+    for opcode, count in opcodes.items():
+        if opcode.startswith("LDG."):
+            bits = re.search(r"\.[US]?(\d+)", opcode)
+            widths[int(bits[1]) // 8 if bits else 4] += count
+    return " ".join(f"{widths[width]}×{width}B" for width in sorted(widths, reverse=True))

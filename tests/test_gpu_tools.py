@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from support import ROOT, dense, peaked, python, wide
+
+import ffd_lab as ffd
+from ffd_lab.cli import main
+
+pytest.importorskip("triton")
+import torch
+
+from ffd_lab.kernels.gpu import tuning
+from ffd_lab.kernels.gpu.dense import dense_decode
+from ffd_lab.kernels.gpu.device import Interpreter
+from ffd_lab.kernels.gpu.shape import shape_for
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
+
+@pytest.mark.parametrize(
+    "kernel", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_the_dense_baseline_is_attention(kernel, tokens):
+    arrays = peaked(tokens, kv_heads=2, group=3, dtype="float16")
+    device = None if kernel.where == "gpu" else Interpreter()
+    output = dense_decode(*(kernel.put(torch.from_numpy(x)) for x in arrays), device=device)
+    np.testing.assert_allclose(wide(output), dense(*arrays), atol=5e-3)
+
+
+@no_gpu
+def test_the_rehearsal_needs_no_notebook_packages_and_times_nothing(tmp_path):
+    code = f"""if True:
+        import sys
+        absent = "numba llvmlite matplotlib ipywidgets IPython transformers"
+        sys.modules.update(dict.fromkeys(absent.split()))
+        from ffd_lab.cli import main
+        sys.exit(main(["gpu-check", "--rehearse", "-o", {str(tmp_path / "t.csv")!r}]))
+    """
+    printed = python("-c", code, FFD_LAB_TUNING=str(tmp_path / "tuning")).stdout
+    assert printed.count("agrees") == 5
+    table = ffd.tables.read(tmp_path / "t.csv")
+    assert (
+        table.filter(regex=r"_(ms|s|us|p\d0)$|speedup")
+        .drop(columns="dense_forms_ms")
+        .isna()
+        .all(axis=None)
+    )
+    assert (table.error < 0.02).all()
+    assert "triton_split" in table.dense_forms_ms[0]
+    assert not (tmp_path / "tuning").exists()
+
+
+@no_gpu
+def test_gpu_check_stops_at_a_wrong_kernel_or_no_gpu(tmp_path, monkeypatch, capsys):
+    arguments = ["gpu-check", "-o", str(tmp_path / "t.csv")]
+    assert main(arguments) == 1
+    monkeypatch.setattr(
+        "ffd_lab.bench.gpu_check.decode", lambda q, cache: ffd.decode(q, cache, delta=3)
+    )
+    assert main([*arguments, "--rehearse"]) == 1
+    no_card, wrong = capsys.readouterr().err.splitlines()
+    assert "finds no GPU" in no_card
+    assert "keeps other blocks" in wrong
+
+
+def test_tuning_is_kept_by_card_and_shape(tmp_path, monkeypatch):
+    shape, other = (shape_for(ffd.Config.centered(), 8, 4, dim, dim) for dim in (128, 64))
+    monkeypatch.setenv("FFD_LAB_TUNING", str(tmp_path / "new" / "tuning.json"))
+    tuning.save("A card", shape, "float16", tuning.Launch(1, 12, 168))
+    assert tuning.launch_for("A card", shape, "bfloat16") == (1, 12, 168)
+    assert tuning.launch_for("Another", shape, "float16") == (1, 8, None)
+    assert tuning.launch_for("A card", other, "float16") == (1, 8, None)
+
+    monkeypatch.setenv("FFD_LAB_TUNING", str(ROOT / "tests/data/tuning_v1.json"))
+    assert tuning.launch_for("A card", shape, "float16") == (2, 16, None)
+
+    (damaged := tmp_path / "damaged").write_text("{")
+    monkeypatch.setenv("FFD_LAB_TUNING", str(damaged))
+    with pytest.warns(UserWarning, match="ignoring the tuning"):
+        assert tuning.launch_for("A card", shape, "float16") == (1, 8, None)
