@@ -19,5 +19,5 @@ dependencies:
   - safetensors>=0.6
   - tqdm>=4.66
   - pip
-  - pip:
-      - --editable .[triton]  # conda's triton would bring all of CUDA
+  - pip:  # with triton, since conda's would bring all of CUDA
+      - --editable .[triton] --config-settings editable_mode=compat

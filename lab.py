@@ -10,6 +10,7 @@ Further arguments go to JupyterLab or pytest.
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ def run(*arguments: str) -> int:
     """Run the environment's Python. Ctrl-C is the child's to handle: JupyterLab asks first."""
     path = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
     child = subprocess.Popen([str(PYTHON), *arguments], cwd=ROOT, env=os.environ | {"PATH": path})
+    signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     while True:
         try:
             return child.wait()
@@ -57,7 +59,10 @@ def set_up() -> None:
     if not has_pip and subprocess.call([sys.executable, "-m", "venv", VENV]) != 0:
         sys.exit("Could not make the environment. On Debian and Ubuntu: apt install python3-venv")
     install_torch()
-    if not install("--editable", ".[triton,hf,lab,dev]"):
+    # In the default editable mode, a script beside a clone named ffd_lab imports an empty package.
+    if not install(
+        "--editable", ".[triton,hf,lab,dev]", "--config-settings", "editable_mode=compat"
+    ):
         sys.exit("The installation failed; pip's message is above. Run this again to go on.")
     stamp.write_text(wanted)
 
@@ -85,6 +90,8 @@ def main(arguments: list[str]) -> int:
     if name == "open" and hasattr(os, "geteuid") and os.geteuid() == 0:
         arguments.append("--allow-root")  # as in a container
     set_up()
+    if name == "open":
+        print("The first notebook is notebooks/01_tour.ipynb.", flush=True)
     return run(*commands[name], *arguments)
 
 

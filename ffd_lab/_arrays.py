@@ -72,7 +72,7 @@ def like(x: Array, model: Array, dtype: str | None = None) -> Array:
 
 def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
     """`x` is a floating-point array with these `axes`, of which only T may be empty."""
-    if not isinstance(x, np.ndarray) and not is_tensor(x):
+    if (not isinstance(x, np.ndarray) and not is_tensor(x)) or hasattr(x, "mask"):
         raise ValueError(f"{name} must be a NumPy array or a torch tensor, got {type(x).__name__}")
     if dtype_name(x) not in FLOATS:
         raise ValueError(f"{name} must have one of the dtypes {', '.join(FLOATS)}, got {x.dtype}")

@@ -90,7 +90,9 @@ def test_growing_while_a_view_is_held():
     assert contents(cache) == contents(KVCache.from_arrays(k, v, Config.paper(), "reference"))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
 def test_copies_are_independent(backend, clone):
     q, k, v = peaked(300, dim=16)
     cache = backend.cache(k[:, :, :200], v[:, :, :200], Config.centered())

@@ -72,3 +72,18 @@ def test_token_texts_join_to_the_text(real_model):
     model, tokenizer = real_model
     text = "Ünï 日本語 🦭 , don't\n\n  end"
     assert capture(model, text, tokenizer=tokenizer, layers=[0], progress=False).text() == text
+
+
+def test_rope_that_depends_on_the_length():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 520}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model, ids = (
+        tiny("phi3", rope_parameters=rope, original_max_position_embeddings=520),
+        prompt(600),
+    )
+    trace = capture(model, ids[0], dtype="float32", progress=False)
+    with torch.no_grad():
+        stock = model(ids, output_attentions=True).attentions[1][0, :, -1]
+    np.testing.assert_allclose(trace.explain(ffd.Config(), 1).weights[0], stock, atol=1e-4)
+    with pytest.raises(ValueError, match="LongRoPE"):
+        capture(model, ids[0, :519], generate=3, progress=False)

@@ -75,7 +75,7 @@ def test_a_fault_shows_in_the_widget(example, tmp_path):
     explorer = ffd.widgets.explore(ffd.traces.load(path))
     path.unlink()
     explorer.layer.value = 2
-    assert "has changed" in explorer._message.value
+    assert "moved or deleted" in explorer._message.value
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def test_saving_and_loading(tmp_path, dtype):
         dtype, positions=[1, 4], scale=0.5, tokens=tokens, token_ids=range(6), info={"x": [1]}
     )
     trace.save(path := tmp_path / "träce 1.safetensors")
-    traces.load(path).save(path)  # over the very file that it reads from
     loaded = pickle.loads(pickle.dumps(traces.load(path)))
+    traces.load(path).save(path)  # over the very file that both read from
     for name in ("layers", "positions", "tokens", "token_ids", "info"):
         assert getattr(loaded, name) == getattr(trace, name)
     for ours, theirs in zip(loaded.layer(0)[:3], trace.layer(0)[:3], strict=True):
@@ -63,12 +63,12 @@ def test_inputs_stop_at_the_step_and_carry_the_scale():
 
 def test_one_layer_is_read_at_a_time(tmp_path):
     tensors = load_file(VERSION_1)
-    tensors["layers.3.k"][0, 1, 2] = np.nan
+    tensors["layers.3.k"][0, 1, 2] = 0
     with safe_open(VERSION_1, "numpy") as original:
         save_file(tensors, path := tmp_path / "t", original.metadata())
     trace = traces.load(path)
     assert trace.layer(12).scale == 0.25
-    with pytest.raises(ValueError, match=r"cannot read the trace.*k must be finite"):
+    with pytest.raises(ValueError, match=r"cannot read the trace.*layers.3.k is damaged"):
         trace.layer(3)
 
 

@@ -161,6 +161,7 @@ models.register_attention(
 @torch.inference_mode()
 def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> None:
     """Feed all of `ids`, which gains the generated tokens."""
+    chunk = _chunk(model, len(ids), recorder.length)
     original, token = model.config._attn_implementation, _recorder.set(recorder)
     cache, bar = (
         None,
@@ -169,7 +170,7 @@ def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> Non
     try:
         model.set_attn_implementation(_NAME)
         while recorder.start < recorder.length:
-            piece = ids[recorder.start : recorder.start + _CHUNK]
+            piece = ids[recorder.start : recorder.start + chunk]
             logits, cache = models.feed(model, torch.tensor([piece]), cache)
             recorder.start += len(piece)
             bar.update(len(piece))
@@ -179,6 +180,18 @@ def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> Non
         bar.close()
         model.set_attn_implementation(original)
         _recorder.reset(token)
+
+
+def _chunk(model: Any, prompt: int, length: int) -> int:
+    """Tokens for one pass. Some kinds of RoPE go by the length of the pass, and need it all."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings", 0)
+    if "longrope" in str(rope) and prompt <= switch < length:
+        raise ValueError(
+            f"LongRoPE changes all keys after {switch:,} tokens: do not generate past that"
+        )
+    return prompt if "longrope" in str(rope) or "dynamic" in str(rope) else _CHUNK
 
 
 def _token_ids(model: Any, text: Any, tokenizer: Any) -> list[int]:

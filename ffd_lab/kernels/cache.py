@@ -1,6 +1,7 @@
 """The KV cache that users hold. It checks all input before a back end's store sees it."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Self
 
 from ffd_lab import _arrays
@@ -84,6 +85,9 @@ class KVCache:
             return 0
         tail_keys = store.bytes_for(0, self._config.page_size) // 2
         return store.batch * (store.bytes_for(store.capacity, 0) + tail_keys)
+
+    def __copy__(self) -> Self:
+        return deepcopy(self)  # a shallow copy would grow with the original
 
     def __repr__(self) -> str:
         lengths = list(self.lengths)

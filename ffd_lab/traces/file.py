@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -25,16 +26,17 @@ class Header(NamedTuple):
 
 
 def write(path: PathLike, header: Header, layers: Mapping[int, Any]) -> None:
-    header = header._replace(scales={number: layer.scale for number, layer in layers.items()})
-    try:
-        metadata = {_KEY: json.dumps({"version": VERSION, **header._asdict()}, allow_nan=False)}
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"info must hold only what JSON can store: {error}") from None
     tensors = {
         f"layers.{number}.{name}": np.ascontiguousarray(getattr(layer, name))
         for number, layer in layers.items()
         for name in "qkv"
     }
+    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    fields = {"version": VERSION, **header._asdict(), "checksums": checksums}
+    try:
+        metadata = {_KEY: json.dumps(fields, allow_nan=False)}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"info must hold only what JSON can store: {error}") from None
     with replacing(path) as draft:
         try:
             save_file(tensors, draft, metadata)
@@ -50,8 +52,7 @@ class TraceFile:
         if not self.path.is_file():
             raise ValueError(f"there is no trace file at {path}")
         with blaming(path), safe_open(self.path, "numpy") as opened:
-            self._stamp = self._current_stamp()
-            self.header = _parse(opened.metadata() or {})
+            self.header, self._checksums = _parse(opened.metadata() or {})
             shapes = [
                 [opened.get_slice(f"layers.{layer}.{name}").get_shape() for name in "qk"]
                 for layer in self.header.scales
@@ -61,16 +62,18 @@ class TraceFile:
                 raise ValueError("it has no layers, or they differ in steps or tokens")
         self.steps, self.length = sizes.pop()
 
-    def read(self, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if not self.path.is_file() or self._current_stamp() != self._stamp:
-            raise ValueError(f"{self.path} has changed since it was opened: load it again")
-        with blaming(self.path), safe_open(self.path, "numpy") as opened:
-            q, k, v = (opened.get_tensor(f"layers.{layer}.{name}") for name in "qkv")
-        return q, k, v
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+    def read(self, layer: int) -> list[np.ndarray]:
+        """q, k and v."""
+        names = [f"layers.{layer}.{name}" for name in "qkv"]
+        with blaming(self.path):
+            if not self.path.is_file():
+                raise ValueError("it has been moved or deleted since it was opened")
+            with safe_open(self.path, "numpy") as opened:
+                tensors = [opened.get_tensor(name) for name in names]
+            for name, tensor in zip(names, tensors, strict=True):
+                if _checksum(tensor) != self._checksums[name]:
+                    raise ValueError(f"{name} is damaged, or has changed since the file was opened")
+        return tensors
 
 
 @contextmanager
@@ -85,7 +88,7 @@ def blaming(path: PathLike) -> Iterator[None]:
         raise ValueError(f"cannot read the trace {path}: {cause}") from None
 
 
-def _parse(metadata: dict[str, str]) -> Header:
+def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int]]:
     if _KEY not in metadata:
         raise ValueError("ffd_lab did not write it. For your own arrays, use traces.from_arrays")
     fields = json.loads(metadata[_KEY])
@@ -95,4 +98,9 @@ def _parse(metadata: dict[str, str]) -> Header:
             "Upgrade ffd_lab"
         )
     header = Header._make(fields[name] for name in Header._fields)
-    return header._replace(scales={int(layer): scale for layer, scale in header.scales.items()})
+    scales = {int(layer): scale for layer, scale in header.scales.items()}
+    return header._replace(scales=scales), fields["checksums"]
+
+
+def _checksum(tensor: np.ndarray) -> int:
+    return crc32(tensor.view(np.uint8).data)

@@ -80,8 +80,10 @@ class Trace:
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, whole or not at all."""
-        header = file.Header({}, list(self.positions), self.tokens, self.token_ids, self.info)
-        file.write(path, header, {layer: self.layer(layer) for layer in self.layers})
+        layers = {number: self.layer(number) for number in self.layers}
+        scales = {number: layer.scale for number, layer in layers.items()}
+        header = file.Header(scales, list(self.positions), self.tokens, self.token_ids, self.info)
+        file.write(path, header, layers)
 
     def __repr__(self) -> str:
         origin = self.info.get("model") or self.info.get("source")
@@ -136,9 +138,9 @@ def load(path: PathLike) -> Trace:
 
 
 def _read_layer(opened: file.TraceFile, layer: int) -> Layer:
-    arrays = opened.read(layer)
+    q, k, v = opened.read(layer)
     with file.blaming(opened.path):
-        return _layer(*arrays, opened.header.scales[layer])
+        return _layer(q, k, v, opened.header.scales[layer])
 
 
 def _layer(q: Array, k: Array, v: Array, scale: float | None) -> Layer:

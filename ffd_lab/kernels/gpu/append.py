@@ -70,7 +70,7 @@ def load_tokens(
     return widen(tl.load(place, mask=real, other=0))
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "rows"])
 def append_kernel(
     cache: tl.tuple,
     k: tl.tensor,
@@ -80,20 +80,22 @@ def append_kernel(
     counts: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
+    rows: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """Each program fills 16 channels of one page of one row.
 
     A sequence gains counts[b] tokens, or `tokens` if counts is None.
     """
-    row, rows = tl.program_id(1).to(tl.int64), tl.num_programs(1)
+    # Rows and pages share the one axis of the grid that may pass 65,535.
+    row, nth_page = (tl.program_id(0) % rows).to(tl.int64), tl.program_id(0) // rows
     sequence = row // S.kv_heads
     length = tl.load(cache.lengths + sequence)
     count = tokens if counts is None else tl.load(counts + sequence)
-    page, end = length // S.page + tl.program_id(0), length + count
+    page, end = length // S.page + nth_page, length + count
     token, channel = (
         tl.arange(0, S.page)[:, None],
-        tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)[None, :],
+        tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :],
     )
     if end // S.page >= capacity:
         tl.store(cache.faults + sequence, NO_ROOM)
@@ -112,7 +114,7 @@ def append_kernel(
         if (page + 1) * S.page <= end:
             waiting = widen(tl.load(tail, mask=new < 0, other=0))
             seal(cache, slot, tl.where(new < 0, waiting, keys), channel, S)
-        if tl.program_id(0) == 0:  # only this program reads the old tail, so it writes the new one
+        if nth_page == 0:  # only this program reads the old tail, so it writes the new one
             tl.debug_barrier()
             last = end // S.page * S.page + token - length
             newest = load_tokens(k, k_strides, row, last, count, channel, S)

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from ffd_lab.kernels.gpu.interpreter import interpret
 
@@ -29,8 +30,15 @@ class Card:
         self.name, self.processors = properties.name, properties.multi_processor_count
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        with torch.cuda.device(self.torch_device):
-            kernel[grid](*arguments, **OPTIONS | options)
+        try:
+            with torch.cuda.device(self.torch_device):
+                kernel[grid](*arguments, **OPTIONS | options)
+        except OutOfResources as error:
+            raise ValueError(
+                f"the Triton kernel needs more {error.name} than the {self.name} has "
+                f"({error.required:,} against {error.limit:,}) for this G, D, page_size and dtype: "
+                "use 16-bit keys and values, or backend='cpu'"
+            ) from None
 
 
 @cache

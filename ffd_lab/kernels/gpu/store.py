@@ -48,11 +48,12 @@ class TritonStore(Store):
                 raise ValueError("lengths cannot differ between sequences in a CUDA graph")
             ragged = torch.tensor(counts, dtype=torch.int32, device=self.device.torch_device)
         k, v, cache = self._argument(self._here(k)), self._argument(self._here(v)), self._cache()
+        rows = self.batch * self.kv_heads
         pages = (tokens + self.config.page_size - 2) // self.config.page_size + 1
         self.device.launch(
             append.append_kernel,
-            (pages, self.batch * self.kv_heads, self.channels // append.CHANNELS.value),
-            *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity),
+            (pages * rows, self.channels // append.CHANNELS.value),
+            *(cache, k, k.stride(), v, v.stride(), ragged, tokens, self.capacity, rows),
             self.shape().constants,
             enable_fp_fusion=False,
         )
