@@ -1,5 +1,7 @@
 """That the benchmark compares like with like and reports what it measured. No speed is asserted."""
 
+import sys
+
 import numpy as np
 import pytest
 from support import ROOT, dense, peaked
@@ -8,7 +10,7 @@ import ffd_lab as ffd
 from ffd_lab.cli import main
 
 torch = pytest.importorskip("torch")
-from ffd_lab.bench import baselines  # noqa: E402
+from ffd_lab.bench import baselines, cpu_check  # noqa: E402
 
 
 @pytest.mark.parametrize("name", baselines.forms("cpu"))
@@ -60,3 +62,10 @@ def test_other_tables_are_refused(tmp_path):
         (path := tmp_path / "t.csv").write_text(text)
         with pytest.raises(ValueError, match=message):
             ffd.tables.read(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_building_and_decoding_need_little_more_than_the_packed_cache():
+    ratios = [ratio for _, ratio, _ in cpu_check.peak_memory(32768, 1)]
+    assert len(ratios) == 2
+    assert all(0.9 < ratio < 1.2 for ratio in ratios)

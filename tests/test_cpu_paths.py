@@ -1,27 +1,17 @@
 """The CPU kernel's other vector paths. Numba fixes its target on import, so each gets a process."""
 
-import platform
+import sys
 
 import pytest
-from llvmlite.binding import get_host_cpu_features
 from support import python
 
-AVX2 = "+avx,+avx2,+fma,+f16c"
-PATHS = {
-    "portable": "",
-    "avx2": AVX2,
-    "avx2+vnni": f"{AVX2},+avxvnni",
-    "avx512": f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl",
-}
+from ffd_lab.kernels.cpu.paths import environments
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", ["portable", "avx2", "avx2+vnni", "avx512"])
 def test_the_kernel_tests_pass_on_another_path(path):
-    host = get_host_cpu_features()
-    if not all(host.get(feature[1:]) for feature in PATHS[path].split(",") if feature):
+    if not (target := environments().get(path)):
         pytest.skip(f"this processor cannot run {path}")
-    name = "x86-64" if platform.machine() == "x86_64" else "generic"
-    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": PATHS[path]}
     code = "from ffd_lab.kernels.cpu.target import PATH; print(PATH)"
     assert python("-c", code, **target).stdout.strip() == path
     python(
@@ -47,3 +37,28 @@ def test_compiled_code_is_cached_on_disk():
     """
     python("-c", code)
     assert python("-c", code).stdout.split() == ["0", "1"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("order", ["ours(); theirs()", "theirs(); ours()"])
+def test_numba_and_torch_share_one_pool_of_threads(order):
+    code = f"""if True:
+        import os, numba, ffd_lab as ffd
+        counts = []
+        def ours():
+            q, k, v = ffd.traces.example().inputs(2)
+            ffd.decode(q, ffd.KVCache.from_arrays(k, v, ffd.Config()))
+            counts.append(len(os.listdir("/proc/self/task")))
+        def theirs():
+            import torch
+            torch.ones(1 << 22).sum()
+            counts.append(len(os.listdir("/proc/self/task")))
+        {order}
+        print(numba.threading_layer(), counts[1] - counts[0])
+    """
+    layer, added = python(
+        "-c", code, OMP_NUM_THREADS="2", NUMBA_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"
+    ).stdout.split()
+    if layer != "omp":
+        pytest.skip(f"Numba uses {layer} here")
+    assert added == "0"

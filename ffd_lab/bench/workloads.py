@@ -11,7 +11,7 @@ from ffd_lab.config import Config
 
 # Hq, Hkv and D.
 SHAPES = {"llama-8b": (32, 8, 128), "smollm2": (9, 3, 64), "one-kv-head": (8, 1, 128)}
-WARM_TOKENS = 256  # the length of the problem that a contender warms up on
+WARM_TOKENS = 2048  # of the problem that a contender warms up on: enough to wake its threads
 
 
 class Workload(NamedTuple):

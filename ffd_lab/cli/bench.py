@@ -41,17 +41,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def report(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
-    """Save after each row, so that an interruption loses none, and print the main columns."""
+    """Save the rows, and print their main columns."""
     import pandas as pd
 
-    from ffd_lab import tables
-
-    done = []
-    for row in rows:
-        done.append(row)
-        if output:
-            tables.write(pd.DataFrame(done), output)
-    table, first = pd.DataFrame(done), done[0]
+    table = pd.DataFrame(list(shared.saving(rows, output)))
+    first = table.iloc[0]
     print(f"{first['hardware']}, {first['threads']} threads; {first['versions']}")
     shown = ["data", "shape", "layer", "tokens", "batch", "kept", "error", "ffd_ms", "dense_ms"]
     shown += ["speedup", "dense_form", "gb_per_s", "ceiling_gb_per_s"]

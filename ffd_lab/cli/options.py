@@ -1,6 +1,9 @@
-"""Options that several subcommands share."""
+"""What several subcommands share."""
 
 import argparse
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from ffd_lab.config import PRESETS, Config
 
@@ -18,3 +21,17 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def config(options: argparse.Namespace) -> Config:
     return Config.preset(options.preset, options.delta)
+
+
+def saving(rows: Iterable[dict[str, Any]], output: Path | None) -> Iterator[dict[str, Any]]:
+    """Pass rows on, and write the table after each, so that an interruption loses none."""
+    import pandas as pd
+
+    from ffd_lab import tables
+
+    done = []
+    for row in rows:
+        done.append(row)
+        if output:
+            tables.write(pd.DataFrame(done), output)
+        yield row

@@ -131,10 +131,8 @@ class Array:
     def add(self, value: Value, *index: Any) -> None:
         self.store(self.load(*index, lanes=value.lanes) + value, *index)
 
-    def prefetch(self, *index: Any) -> None:
-        read, into_every_level, data = I32(0), I32(3), I32(1)
-        arguments = [self._address(index, I8), read, into_every_level, data]
-        _call("llvm.prefetch.p0", ir.VoidType(), arguments)
+    def address(self, *index: Any) -> Value:
+        return Value(_b.ptrtoint(self._address(index, I8), I64))
 
     def _address(self, index: Sequence[Any], kind: Any) -> Any:
         offset = constant(0, I64)
@@ -153,6 +151,18 @@ def constant(number: Any, element: Any, lanes: int = 0) -> Value:
 def instruction(name: str, element: Any, lanes: int, *operands: Value) -> Value:
     """Call the LLVM intrinsic `name`, which returns a vector."""
     return Value(_call(name, _type(element, lanes), [operand.ir for operand in operands]))
+
+
+def prefetch(address: Value) -> None:
+    """Ask for a line of memory. It is a hint, so any address is safe."""
+    read, into_every_level, data = I32(0), I32(3), I32(1)
+    pointer = _b.inttoptr(address.ir, I8.as_pointer())
+    _call("llvm.prefetch.p0", ir.VoidType(), [pointer, read, into_every_level, data])
+
+
+def multiply_add(a: Value, b: Any, c: Any) -> Value:
+    """a·b + c in one instruction where there is one, even if the product is used elsewhere."""
+    return instruction(f"llvm.fmuladd.v{a.lanes}f32", F32, a.lanes, a, a.like(b), a.like(c))
 
 
 def loop(start: Any, stop: Value, step: Any = 1) -> Iterator[Value]:
@@ -214,6 +224,7 @@ def _define(function: Any, emit: Callable[..., Value | None], group_sizes: list[
     global _b
     function.linkage = "linkonce_odr"  # one copy, however many callers
     function.attributes.add("noinline")
+    function.attributes.add("optsize")  # the loops are unrolled already
     _b = ir.IRBuilder(function.append_basic_block())
     flat = iter(function.args)
     groups = [[next(flat) for _ in range(size)] for size in group_sizes]

@@ -13,7 +13,7 @@ from zlib import crc32
 import numpy as np
 from numba import njit, prange
 
-from ffd_lab.kernels.cpu import vector
+from ffd_lab.kernels.cpu import prefetch, vector
 from ffd_lab.kernels.cpu.lanes import FP8_GAIN, Format
 from ffd_lab.kernels.cpu.vector import BASE, TILE
 from ffd_lab.reference.quantize import INT8_UNITS
@@ -59,6 +59,7 @@ class Work(NamedTuple):
     scores: np.ndarray  # [G, page_size]
     marks: np.ndarray  # [page_size / TILE], a bit for each token
     tokens: np.ndarray  # [page_size], those to attend
+    wanted: np.ndarray  # the thread's list of what to prefetch
 
 
 class Softmax(NamedTuple):
@@ -72,11 +73,21 @@ class Softmax(NamedTuple):
 @inner
 def estimate(cache: Cache, at: tuple, upcoming: tuple, q: np.ndarray, work: Work) -> None:
     """Scan the page `at` (page, b, h) with one digit."""
-    folded, digits, unit, margin, scores, _, _ = work
+    folded, digits, unit, margin, scores, _, _, wanted = work
     top_code = float(2**cache.bits - 1)
-    vector.fold(q, cache.statistics[at], top_code, folded, digits[0], unit, margin, scores)
+    vector.fold(
+        q,
+        cache.statistics[at],
+        cache.statistics[upcoming],
+        top_code,
+        folded,
+        digits[0],
+        unit,
+        margin,
+        scores,
+    )
     codes, ahead = cache.codes[at], cache.codes[upcoming]
-    vector.scan(codes, ahead, cache.bits, 0, codes.shape[1], digits[0], unit, 1.0, scores)
+    vector.scan(codes, ahead, cache.bits, 0, codes.shape[1], digits[0], unit, 1.0, scores, wanted)
 
 
 @inner
@@ -86,7 +97,9 @@ def sharpen(cache: Cache, at: tuple, start: int, stop: int, work: Work) -> None:
     for place in (1, 2):
         gain /= BASE
         digits = work.digits[place]
-        vector.scan(codes, codes, cache.bits, start, stop, digits, work.unit, gain, work.scores)
+        vector.scan(
+            codes, codes, cache.bits, start, stop, digits, work.unit, gain, work.scores, work.wanted
+        )
 
 
 @inner
@@ -135,7 +148,9 @@ def refine(cache: Cache, at: tuple, q: np.ndarray, count: int, work: Work) -> No
     """Add the residuals' part to the scores of the listed tokens."""
     stored = cache.residual_format
     weights, gain = (work.folded, 1 / INT8_UNITS) if stored == _INT8 else (q, float(FP8_GAIN))
-    vector.add_scores(cache.residual[at], stored, work.tokens, count, weights, gain, work.scores)
+    vector.add_scores(
+        cache.residual[at], stored, work.tokens, count, weights, gain, work.scores, work.wanted
+    )
 
 
 @inner
@@ -144,7 +159,18 @@ def attend(cache: Cache, at: tuple, count: int, work: Work, softmax: Softmax) ->
     head = at[1:]
     output = softmax.output[head]
     vector.softmax_update(work.scores, count, softmax.peak[head], softmax.total[head], output)
-    vector.add_values(cache.values[at], cache.value_format, work.tokens, count, work.scores, output)
+    vector.add_values(
+        cache.values[at], cache.value_format, work.tokens, count, work.scores, output, work.wanted
+    )
+
+
+@inner
+def refine_and_attend(
+    cache: Cache, at: tuple, q: np.ndarray, count: int, work: Work, softmax: Softmax
+) -> None:
+    if count:
+        refine(cache, at, q[at[1:]], count, work)
+        attend(cache, at, count, work, softmax)
 
 
 @inner
@@ -166,7 +192,9 @@ def attend_ends(
             work.scores[g, t] = 0
     if in_tail:
         keys = cache.tail[b, h]
-        vector.add_scores(keys, cache.value_format, work.tokens, in_tail, q, 1.0, work.scores)
+        vector.add_scores(
+            keys, cache.value_format, work.tokens, in_tail, q, 1.0, work.scores, work.wanted
+        )
         attend(cache, (pages, b, h), in_tail, work, softmax)
     for g in range(heads):
         pseudo_max[g] = softmax.peak[b, h, g] if cache.refined_max else -np.inf
@@ -188,28 +216,38 @@ def attend_pages(
     q: np.ndarray,
     threshold: np.ndarray,
     work: Work,
+    spare: Work,
     softmax: Softmax,
     kept: np.ndarray,
 ) -> None:
-    """The fused loop, over every `splits`-th page: kept blocks cluster, and this deals them out."""
+    """The fused loop, over every `splits`-th page: kept blocks cluster, and this deals them out.
+
+    A page's kept tokens wait in `spare` until the next page has some, while their rows arrive.
+    """
     batch, kv_heads, page_size, _ = cache.tail.shape
+    waiting, waiting_at = 0, (0, 0, 0)
     for b in range(batch):
         pages = cache.lengths[b] // page_size
         for page in range(split, pages, splits):
             is_forced = cache.keep_last_page and page == pages - 1
             forced = page_size if is_forced else cache.sink_tokens - page * page_size
             for h in range(kv_heads):
-                at = (page, b, h)
-                upcoming = (
-                    (page, b, h + 1) if h + 1 < kv_heads else (min(page + splits, pages - 1), b, 0)
+                at, next_page = (page, b, h), min(page + splits, pages - 1)
+                estimate(
+                    cache,
+                    at,
+                    (page, b, h + 1) if h + 1 < kv_heads else (next_page, b, 0),
+                    q[b, h],
+                    work,
                 )
-                estimate(cache, at, upcoming, q[b, h], work)
                 count = select(cache, at, threshold[b, h], forced, work, kept[at])
                 if count:
-                    vector.prefetch_rows(cache.residual[at], work.tokens, count)
-                    vector.prefetch_rows(cache.values[at], work.tokens, count)
-                    refine(cache, at, q[b, h], count, work)
-                    attend(cache, at, count, work, softmax)
+                    prefetch.want_rows(
+                        cache.residual[at], cache.values[at], work.tokens, count, work.wanted
+                    )
+                    refine_and_attend(cache, waiting_at, q, waiting, spare, softmax)
+                    work, spare, waiting, waiting_at = spare, work, count, at
+    refine_and_attend(cache, waiting_at, q, waiting, spare, softmax)
 
 
 @inner
@@ -237,6 +275,20 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 @allocating
+def new_work(heads: int, channels: int, page_size: int, wanted: np.ndarray) -> Work:
+    return Work(
+        aligned_zeros(heads * channels).reshape(heads, channels),
+        aligned_zeros(3 * heads * channels // 4).view(np.int8).reshape(3, heads, channels),
+        aligned_zeros(heads),
+        aligned_zeros(heads),
+        aligned_zeros(heads * page_size).reshape(heads, page_size),
+        aligned_zeros(page_size).view(np.uint16)[: page_size // TILE],
+        aligned_zeros(2 * page_size).view(np.int64),
+        wanted,
+    )
+
+
+@allocating
 def run_split(
     cache: Cache,
     ends: bool,
@@ -252,18 +304,14 @@ def run_split(
     """One thread's share of the ends, or of the pages."""
     batch, kv_heads, heads, channels = q.shape
     page_size, splits = cache.tail.shape[2], len(peak)
-    work = Work(
-        aligned_zeros(heads * channels).reshape(heads, channels),
-        aligned_zeros(3 * heads * channels // 4).view(np.int8).reshape(3, heads, channels),
-        aligned_zeros(heads),
-        aligned_zeros(heads),
-        aligned_zeros(heads * page_size).reshape(heads, page_size),
-        aligned_zeros(page_size).view(np.uint16)[: page_size // TILE],
-        aligned_zeros(2 * page_size).view(np.int64),
-    )
+    lines = page_size * ((cache.residual.shape[-1] + cache.values.shape[-1]) // prefetch.LINE + 2)
+    wanted = np.empty(prefetch.HEADER + lines + prefetch.SLACK, np.int64)
+    wanted[0] = wanted[1] = prefetch.HEADER
+    work = new_work(heads, channels, page_size, wanted)
     softmax = Softmax(peak[split], total[split], partial[split])
     if not ends:
-        attend_pages(cache, split, splits, q, threshold, work, softmax, kept)
+        spare = new_work(heads, channels, page_size, wanted)
+        attend_pages(cache, split, splits, q, threshold, work, spare, softmax, kept)
         return
     for row in range(split, batch * kv_heads, splits):
         b, h = divmod(row, kv_heads)

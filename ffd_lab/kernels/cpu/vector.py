@@ -20,10 +20,13 @@ from ffd_lab.kernels.cpu.ir import (
     cases,
     constant,
     loop,
+    multiply_add,
+    prefetch,
     vectorized,
     when,
 )
 from ffd_lab.kernels.cpu.lanes import ROUNDER, Format, load_floats, reduce_each, zeros
+from ffd_lab.kernels.cpu.prefetch import LINE, dripping
 from ffd_lab.kernels.cpu.target import LANES, UNROLL, VNNI
 
 TILE = 16  # tokens that are marked together
@@ -46,17 +49,18 @@ def _register_groups(start: Value | int, stop: Value) -> Iterator[list[Value]]:
         yield [offset]
 
 
-def _take_digit(number: Value, digits: Array, *index: Value | int) -> Value:
-    """Store the nearest integers to `number`, which is within ±127. Returns what is left."""
-    rounded = number + ROUNDER
+def _take_digit(x: Value, factor: Value | float, digits: Array, *index: Value | int) -> Value:
+    """Store the nearest integers to x·factor, which is within ±127. Returns what is left."""
+    rounded = multiply_add(x, factor, ROUNDER)
     digits.store(rounded.view(I32).to(I8), *index)
-    return number - (rounded - ROUNDER)
+    return multiply_add(x, factor, rounded.like(ROUNDER) - rounded)
 
 
 @vectorized
 def fold(
     q: Array,
     statistics: Array,
+    upcoming: Array,
     top_code: Value,
     folded: Array,
     digits: Array,
@@ -70,6 +74,8 @@ def fold(
     score of a key whose codes are all 0. No token's scan score exceeds its one-digit estimate by
     more than margin [G].
     """
+    for byte in loop(0, upcoming.shape[0] * upcoming.shape[1], LINE):
+        prefetch(upcoming.address(0, byte))
     has_center = (statistics.shape[0] - 1).to(F32)
     for heads in _head_groups(q.shape[0]):
         largest, base, rounded_off = ([Variable(zeros()) for _ in heads] for _ in range(3))
@@ -86,7 +92,7 @@ def fold(
         inverse = units.like(1.0) / units
         for c in loop(0, q.shape[1], LANES):
             for i, g in enumerate(heads):
-                left = _take_digit(folded.load(g, c, lanes=LANES) * inverse.lane(i), digits, g, c)
+                left = _take_digit(folded.load(g, c, lanes=LANES), inverse.lane(i), digits, g, c)
                 rounded_off[i].value += left.max(0.0)
         bases = reduce_each([x.value for x in base], add)
         # The worst key has the top code wherever a weight was rounded down. The other two terms
@@ -111,7 +117,7 @@ def more_digits(folded: Array, unit: Array, digits: Array) -> None:
                 F32
             )
             for place in (1, 2):
-                left = _take_digit((left * BASE).min(127.0).max(-127.0), digits, place, g, c)
+                left = _take_digit(left, BASE, digits, place, g, c)
 
 
 @vectorized
@@ -125,6 +131,7 @@ def scan(
     unit: Array,
     gain: Value,
     scores: Array,
+    wanted: Array,
 ) -> None:
     """scores[g, start:stop] += gain · unit[g] · (digits[g] · codes), for codes [words, page].
 
@@ -133,26 +140,28 @@ def scan(
     words, top_code = codes.shape[0], (bits.like(1) << bits) - 1
     planes, mask = bits.like(8) / bits, (top_code * 0x01010101).to(I32)
     safe_words = words if VNNI else bits.like(2**15 - 1) / (planes * top_code * 2 * 127)
-    for heads in _head_groups(digits.shape[0]):
-        for tokens in _register_groups(start, stop):
-            for first_word in loop(0, words, safe_words):
-                sums = [[Variable(lanes.byte_sums()) for _ in tokens] for _ in heads]
-                for word in loop(first_word, words.min(first_word + safe_words)):
-                    packed = [Variable(codes.load(word, t, lanes=LANES)) for t in tokens]
-                    for t in tokens[:: TILE // LANES]:
-                        upcoming.prefetch(word, t)
-                    for quad in loop(word * planes, (word + 1) * planes):
-                        plane = [x.value & mask for x in packed]
-                        for x in packed:
-                            x.value >>= bits.to(I32)
-                        for g, row in zip(heads, sums, strict=True):
-                            four = digits.load(g, quad * 4, element=I32).broadcast(LANES)
-                            for total, quads in zip(row, plane, strict=True):
-                                total.value = lanes.add_byte_products(total.value, quads, four)
-                for g, row in zip(heads, sums, strict=True):
-                    factor = unit.load(g) * gain
-                    for t, total in zip(tokens, row, strict=True):
-                        scores.add(lanes.total_of_bytes(total.value) * factor, g, t)
+    with dripping(wanted) as drip:
+        for heads in _head_groups(digits.shape[0]):
+            for tokens in _register_groups(start, stop):
+                for first_word in loop(0, words, safe_words):
+                    sums = [[Variable(lanes.byte_sums()) for _ in tokens] for _ in heads]
+                    for word in loop(first_word, words.min(first_word + safe_words)):
+                        packed = [Variable(codes.load(word, t, lanes=LANES)) for t in tokens]
+                        for t in tokens[:: TILE // LANES]:
+                            prefetch(upcoming.address(word, t))
+                        for quad in loop(word * planes, (word + 1) * planes):
+                            drip()
+                            plane = [x.value & mask for x in packed]
+                            for x in packed:
+                                x.value >>= bits.to(I32)
+                            for g, row in zip(heads, sums, strict=True):
+                                four = digits.load(g, quad * 4, element=I32).broadcast(LANES)
+                                for total, quads in zip(row, plane, strict=True):
+                                    total.value = lanes.add_byte_products(total.value, quads, four)
+                    for g, row in zip(heads, sums, strict=True):
+                        factor = unit.load(g) * gain
+                        for t, total in zip(tokens, row, strict=True):
+                            scores.add(lanes.total_of_bytes(total.value) * factor, g, t)
 
 
 @vectorized
@@ -196,15 +205,6 @@ def gather(start: Value, size: Value, count: Value, tokens: Array, scores: Array
 
 
 @vectorized
-def prefetch_rows(rows: Array, tokens: Array, count: Value) -> None:
-    """Start to fetch rows[tokens[:count]] from memory."""
-    for i in loop(0, count):
-        token = tokens.load(i)
-        for byte in loop(0, rows.shape[1], 64):
-            rows.prefetch(token, byte)
-
-
-@vectorized
 def add_scores(
     rows: Array,
     stored: Value,
@@ -213,22 +213,25 @@ def add_scores(
     weights: Array,
     gain: Value,
     scores: Array,
+    wanted: Array,
 ) -> None:
     """scores[g, i] += gain · weights[g] · rows[tokens[i]] for i < count, and a little beyond."""
-    for kind in cases(stored, range(Format.none)):
-        for heads in _head_groups(weights.shape[0]):
-            for i in loop(0, count, UNROLL):
-                chosen = [tokens.load((i + j).min(count - 1)) for j in range(UNROLL)]
-                sums = [[Variable(zeros()) for _ in chosen] for _ in heads]
-                for c in loop(0, weights.shape[1], LANES):
-                    keys = [load_floats(rows, token, c, kind) for token in chosen]
-                    for g, row in zip(heads, sums, strict=True):
-                        weight = weights.load(g, c, lanes=LANES)
-                        for total, key in zip(row, keys, strict=True):
-                            total.value += key * weight
-                dots = reduce_each([total.value for row in sums for total in row], add) * gain
-                for n, g in enumerate(heads):
-                    scores.add(dots.pick(range(n * UNROLL, (n + 1) * UNROLL)), g, i)
+    with dripping(wanted) as drip:
+        for kind in cases(stored, range(Format.none)):
+            for heads in _head_groups(weights.shape[0]):
+                for i in loop(0, count, UNROLL):
+                    chosen = [tokens.load((i + j).min(count - 1)) for j in range(UNROLL)]
+                    sums = [[Variable(zeros()) for _ in chosen] for _ in heads]
+                    for c in loop(0, weights.shape[1], LANES):
+                        drip()
+                        keys = [load_floats(rows, token, c, kind) for token in chosen]
+                        for g, row in zip(heads, sums, strict=True):
+                            weight = weights.load(g, c, lanes=LANES)
+                            for total, key in zip(row, keys, strict=True):
+                                total.value += key * weight
+                    dots = reduce_each([total.value for row in sums for total in row], add) * gain
+                    for n, g in enumerate(heads):
+                        scores.add(dots.pick(range(n * UNROLL, (n + 1) * UNROLL)), g, i)
 
 
 @vectorized
@@ -262,19 +265,27 @@ def softmax_update(scores: Array, count: Value, peak: Array, total: Array, outpu
 
 @vectorized
 def add_values(
-    rows: Array, stored: Value, tokens: Array, count: Value, weights: Array, output: Array
+    rows: Array,
+    stored: Value,
+    tokens: Array,
+    count: Value,
+    weights: Array,
+    output: Array,
+    wanted: Array,
 ) -> None:
     """output[g] += weights[g, :count] · rows[tokens[:count]]."""
-    for kind in cases(stored, (Format.float16, Format.bfloat16, Format.float32)):
-        for heads in _head_groups(output.shape[0]):
-            for channels in _register_groups(0, output.shape[1]):
-                sums = [[Variable(zeros()) for _ in channels] for _ in heads]
-                for i in loop(0, count):
-                    values = [load_floats(rows, tokens.load(i), c, kind) for c in channels]
+    with dripping(wanted) as drip:
+        for kind in cases(stored, (Format.float16, Format.bfloat16, Format.float32)):
+            for heads in _head_groups(output.shape[0]):
+                for channels in _register_groups(0, output.shape[1]):
+                    sums = [[Variable(zeros()) for _ in channels] for _ in heads]
+                    for i in loop(0, count):
+                        drip()
+                        values = [load_floats(rows, tokens.load(i), c, kind) for c in channels]
+                        for g, row in zip(heads, sums, strict=True):
+                            weight = weights.load(g, i)
+                            for total, value in zip(row, values, strict=True):
+                                total.value += value * weight
                     for g, row in zip(heads, sums, strict=True):
-                        weight = weights.load(g, i)
-                        for total, value in zip(row, values, strict=True):
-                            total.value += value * weight
-                for g, row in zip(heads, sums, strict=True):
-                    for c, total in zip(channels, row, strict=True):
-                        output.add(total.value, g, c)
+                        for c, total in zip(channels, row, strict=True):
+                            output.add(total.value, g, c)

@@ -1,0 +1,166 @@
+"""Properties of the CPU kernel that a race against dense attention does not show.
+
+All use `centered` on synthetic data. Whatever is compared is timed in turns.
+"""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffd_lab.bench import machine, workloads
+from ffd_lab.bench.clock import Contender, CpuClock, race
+from ffd_lab.config import Config
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.cpu import paths
+from ffd_lab.kernels.decode import decode
+
+Figure = tuple[str, float, str]  # what, how much, and the unit
+_CONFIG = Config.centered()
+
+
+def run(tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
+    checks = (compilation, fixed_cost, linearity, peak_memory, threads, alternation, vector_paths)
+    for check in checks:
+        for what, value, unit in check(tokens, rounds):
+            yield {"measure": what, "value": value, "unit": unit, **machine.describe("cpu")}
+
+
+def compilation(tokens: int, rounds: int) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        for what in ("first call ever, which compiles", "first call of a later process"):
+            with _process({"NUMBA_CACHE_DIR": folder}) as process:
+                yield what, process.submit(_first_call_seconds).result(), "s"
+
+
+def fixed_cost(tokens: int, rounds: int) -> Iterator[Figure]:
+    for shape in ("llama-8b", "smollm2"):
+        call = _step(shape, 1, 0)
+        yield f"a call on one token, {shape}", np.median(_times_in_a_row(call)) * 1e6, "µs"
+
+
+def linearity(tokens: int, rounds: int) -> Iterator[Figure]:
+    """The longer caches repeat the shortest one's tokens."""
+    length = tokens * 100 // 128
+    _, q, k, v = workloads.synthetic("llama-8b", length, 0.05, _CONFIG)
+    calls = {}
+    for copies in (1, 3, 10):
+        calls[copies * length] = partial(decode, q, longer := KVCache(_CONFIG, "cpu"))
+        for _ in range(copies):
+            longer.append(k, v)
+    for total, ms in zip(calls, _race(list(calls.values()), rounds), strict=True):
+        yield f"time for each token at {total:,} tokens, 5% kept", ms / total * 1e6, "ns"
+
+
+def peak_memory(tokens: int, rounds: int) -> Iterator[Figure]:
+    for pieces in (1, 100) if os.path.exists("/proc/self/clear_refs") else ():
+        with _process({}) as process:
+            ratio = process.submit(_peak_over_packed, tokens, pieces).result()
+        yield f"peak memory over the packed size, in {pieces} appends and a decode", ratio, "×"
+
+
+def threads(tokens: int, rounds: int) -> Iterator[Figure]:
+    import numba
+
+    step, most = _step("one-kv-head", 4 * tokens, 0.05), numba.get_num_threads()
+
+    def on_one_thread() -> None:
+        numba.set_num_threads(1)
+        step()
+        numba.set_num_threads(most)
+
+    alone, together = _race([on_one_thread, step], rounds)
+    yield f"one KV head: gain from {most} threads over 1", alone / together, "×"
+
+
+def alternation(tokens: int, rounds: int) -> Iterator[Figure]:
+    """Two pools of spinning threads would make this many times 1."""
+    step = _step("smollm2", 8192, 0.2)
+    linear = partial(torch.nn.functional.linear, torch.ones(1, 576), torch.ones(3072, 576))
+    calls = (step, linear, lambda: (step(), linear()))
+    ours, theirs, both = np.median(
+        [[_times_in_a_row(c).mean() for c in calls] for _ in range(rounds)], axis=0
+    )
+    yield "decode and a torch layer in turns, over the two alone", both / (ours + theirs), "×"
+
+
+def vector_paths(tokens: int, rounds: int) -> Iterator[Figure]:
+    with ExitStack() as stack:
+        processes = {p: stack.enter_context(_process(e)) for p, e in paths.environments().items()}
+        for kept in (0.01, 0.05, 0.2):
+            sample = partial(_sample_ms, tokens, kept)
+            times = [
+                [p.submit(sample).result() for p in processes.values()] for _ in range(rounds + 1)
+            ]
+            for path, ms in zip(processes, np.median(times[1:], axis=0), strict=True):
+                yield f"{path} at {tokens:,} tokens, {kept:.0%} kept", ms, "ms"
+
+
+def _step(shape: str, tokens: int, kept: float) -> Callable[[], Any]:
+    _, q, k, v = workloads.synthetic(shape, tokens, kept, _CONFIG)
+    return partial(decode, q, KVCache.from_arrays(k, v, _CONFIG, "cpu"))
+
+
+def _race(calls: list[Callable[[], Any]], rounds: int) -> np.ndarray:
+    warm_up = _step("llama-8b", workloads.WARM_TOKENS, 0.05)
+    return np.median(race(CpuClock(), [Contender(c, warm_up) for c in calls], rounds), axis=1)
+
+
+def _times_in_a_row(call: Callable[[], Any]) -> np.ndarray:
+    stamps = []
+    for _ in range(100):
+        call()
+        stamps.append(time.perf_counter())
+    return np.diff(stamps[10:])
+
+
+def _process(environment: dict[str, str]) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("spawn"), _set_environment, (environment,))
+
+
+# The rest runs in other processes.
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+
+
+def _first_call_seconds() -> float:
+    start = time.perf_counter()
+    _step("smollm2", 1, 0)()
+    return time.perf_counter() - start
+
+
+def _peak_over_packed(tokens: int, pieces: int) -> float:
+    def kilobytes(name: str) -> int:
+        return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    _step("llama-8b", workloads.WARM_TOKENS, 0.05)()
+    _, q, k, v = workloads.synthetic("llama-8b", tokens, 0.05, _CONFIG)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before, packed = kilobytes("VmRSS"), KVCache(_CONFIG, "cpu")
+    for piece in zip(np.array_split(k, pieces, 2), np.array_split(v, pieces, 2), strict=True):
+        packed.append(*piece)
+    decode(q, packed)
+    return (kilobytes("VmHWM") - before) * 1024 / packed.nbytes
+
+
+def _sample_ms(tokens: int, kept: float) -> float:
+    time.sleep(0.05)  # until the threads of the last process have stopped spinning
+    return _sampler(tokens, kept)()
+
+
+@lru_cache(maxsize=1)
+def _sampler(tokens: int, kept: float) -> Callable[[], float]:
+    warm_up = _step("llama-8b", workloads.WARM_TOKENS, kept)
+    return CpuClock().sampler(Contender(_step("llama-8b", tokens, kept), warm_up))
