@@ -60,9 +60,14 @@ class Rivals:
         for name, form in self._forms.items():
             with warnings.catch_warnings(action="ignore"), suppress(*_UNSUPPORTED):
                 contender = Contender(*(form(*x) for x in data))
-                output = _arrays.to_numpy(contender.call().float()).reshape(batch, *truth.shape[1:])
+                contender.warm_up()
+                output, seconds = self._clock.seconds(contender.call)
+                output = _arrays.to_numpy(output.float()).reshape(batch, *truth.shape[1:])
                 if relative_error(output, truth).mean() < 0.25:  # 16-bit scores can be this rough
-                    times[name, dtype] = race(self._clock, [contender], rounds=3).min()
+                    # A call of seconds is timed well enough once. On a GPU, it was compiling.
+                    once = seconds > 1 and self._clock.device == "cpu"
+                    ms = seconds * 1e3 if once else race(self._clock, [contender], rounds=3).min()
+                    times[name, dtype] = ms
         return times
 
     def _data(self, workload: Workload, batch: int, dtype: str) -> list[list[torch.Tensor]]:

@@ -18,9 +18,12 @@ _FEATURES = {
 def environments() -> dict[str, dict[str, str]]:
     """For each vector path that this processor can run, the environment that selects it."""
     host = get_host_cpu_features()
-    name = "x86-64" if platform.machine().lower() in ("x86_64", "amd64") else "generic"
+    plain = "x86-64" if platform.machine().lower() in ("x86_64", "amd64") else "generic"
     return {
-        path: {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{x}" for x in features)}
+        path: {
+            "NUMBA_CPU_NAME": "haswell" if features else plain,
+            "NUMBA_CPU_FEATURES": ",".join(f"+{x}" for x in features),
+        }
         for path, features in _FEATURES.items()
         if all(host.get(feature) for feature in features)
     }

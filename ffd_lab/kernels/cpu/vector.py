@@ -120,6 +120,16 @@ def more_digits(folded: Array, unit: Array, digits: Array) -> None:
                 left = _take_digit(left, BASE, digits, place, g, c)
 
 
+def _add_plane(
+    sums: list[list[Variable]], plane: list[Value], digits: Array, heads: list[Value], quad: Value
+) -> None:
+    """Multiply four channels' codes, a register for each run of tokens, by each head's digits."""
+    for g, row in zip(heads, sums, strict=True):
+        four = digits.load(g, quad * 4, element=I32).broadcast(LANES)
+        for total, codes in zip(row, plane, strict=True):
+            total.value = lanes.add_byte_products(total.value, codes, four)
+
+
 @vectorized
 def scan(
     codes: Array,
@@ -149,15 +159,15 @@ def scan(
                         packed = [Variable(codes.load(word, t, lanes=LANES)) for t in tokens]
                         for t in tokens[:: TILE // LANES]:
                             prefetch(upcoming.address(word, t))
-                        for quad in loop(word * planes, (word + 1) * planes):
+                        for _ in range(max(1, len(tokens) * LANES // TILE)):
                             drip()
-                            plane = [x.value & mask for x in packed]
-                            for x in packed:
-                                x.value >>= bits.to(I32)
-                            for g, row in zip(heads, sums, strict=True):
-                                four = digits.load(g, quad * 4, element=I32).broadcast(LANES)
-                                for total, quads in zip(row, plane, strict=True):
-                                    total.value = lanes.add_byte_products(total.value, quads, four)
+                        for pair in loop(word * planes, (word + 1) * planes, 2):
+                            for quad in (pair, pair + 1):
+                                _add_plane(
+                                    sums, [x.value & mask for x in packed], digits, heads, quad
+                                )
+                                for x in packed:
+                                    x.value >>= bits.to(I32)
                     for g, row in zip(heads, sums, strict=True):
                         factor = unit.load(g) * gain
                         for t, total in zip(tokens, row, strict=True):
