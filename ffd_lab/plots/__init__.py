@@ -2,4 +2,6 @@
 
 from ffd_lab.plots.attention import attention_weights, block_scores
 
-__all__ = ["attention_weights", "block_scores"]
+from ffd_lab.plots.speed import roofline, speedup
+
+__all__ = ["attention_weights", "block_scores", "roofline", "speedup"]
