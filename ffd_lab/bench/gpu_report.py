@@ -40,7 +40,7 @@ def row(architecture: int, shape: str, preset: str, dtype: str) -> dict[str, Any
     )
     fused = kernels["split_kernel"]
     scan, attend = fused.loops()
-    return {
+    found = {
         "architecture": f"sm_{architecture}",
         "shape": shape,
         "preset": preset,
@@ -48,12 +48,17 @@ def row(architecture: int, shape: str, preset: str, dtype: str) -> dict[str, Any
         "registers": fused.registers,
         "spilled_bytes": max(code.spilled_bytes for code in kernels.values()),
         "shared_bytes": fused.shared_bytes,
+        "tensor_cores": any("MMA" in line for line in fused.instructions.values()),
+        "triton": triton.__version__,
+    }
+    if not found["tensor_cores"]:  # products then become loops, which defeat counting
+        return found
+    return found | {
         "scan_loads": _loads(scan),
         "attend_loads": _loads(attend),
         "tensor_core_ops_per_page": sum(n for opcode, n in scan.items() if "MMA" in opcode),
         "instructions_per_scanned_token": round(scan.total() * fused.warps / config.page_size, 2),
         "instructions_per_kept_token": round(attend.total() * fused.warps / 16, 1),
-        "triton": triton.__version__,
     }
 
 

@@ -80,7 +80,8 @@ class MachineCode:
         """Opcode counts of the page loop without the loop inside it, and of that inner loop."""
         jumps = [(re.search(r"BRA.* 0x([0-9a-f]+)", s), a) for a, s in self.instructions.items()]
         spans = [range(int(j[1], 16), a + 1) for j, a in jumps if j and int(j[1], 16) < a]
-        outer, inner = sorted(spans, key=len, reverse=True)[:2]
+        outer = max(spans, key=len)
+        inner = min((s for s in spans if "MUFU.EX2" in self._opcodes(set(s))), key=len)  # softmax
         return [self._opcodes(set(outer) - set(inner)), self._opcodes(set(inner))]
 
     def _opcodes(self, addresses: set[int]) -> Counter[str]:
