@@ -74,6 +74,18 @@ def check_delta(delta: Any) -> float:
     return check_number("delta", delta, 0)
 
 
+def check_deltas(delta: Any, heads: int, name: str = "delta") -> float | tuple[float, ...]:
+    """One δ for all query heads, or one for each."""
+    items = delta.tolist() if hasattr(delta, "tolist") else delta
+    if not isinstance(items, list | tuple):
+        return check_number(name, items, 0)
+    if len(items) != heads:
+        raise ValueError(
+            f"{name} must be one number, or one for each of Hq={heads}, got {len(items)}"
+        )
+    return tuple(check_number(name, item, 0) for item in items)
+
+
 def check_scale(scale: Any, head_dim: int) -> float:
     """The factor on q·k, by default 1 / sqrt(D). The bounds keep scores within float32."""
     return head_dim**-0.5 if scale is None else check_number("scale", scale, 1e-9, 1e6)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Backend, check_agreement, contents, peaked, wide
+from support import Backend, check_agreement, contents, dense, peaked, wide
 
 import ffd_lab as ffd
 from ffd_lab import Config, KVCache, reference
@@ -165,3 +165,48 @@ def test_reserving_too_much_leaves_the_cache_usable():
     check_agreement(
         Backend("cpu"), q, np.tile(k, (2, 1)), np.tile(v, (2, 1)), cache.config, cache=cache
     )
+
+
+def test_append_crop_and_reorder_against_plain_lists(backend):
+    rng, config = np.random.default_rng(3), Config.centered(math.inf, page_size=16, bits=4)
+    cache, rows = KVCache(config, backend.name), [[], []]
+    for turn in range(12 if backend.name == "triton" else 120):
+        action = rng.integers(3) if turn else 0
+        if action == 0:
+            new, counts = (
+                rng.normal(size=(2, len(rows), 1, 40, 16)).astype("f4"),
+                rng.integers(1, 41, len(rows)),
+            )
+            cache.append(*map(backend.put, new), lengths=counts)
+            rows = [
+                row + list(new[:, b, 0, : counts[b]].swapaxes(0, 1)) for b, row in enumerate(rows)
+            ]
+        elif action == 1:
+            counts = [int(rng.integers(min(len(row), 25))) for row in rows]
+            cache.crop(counts)
+            rows = [row[: len(row) - n] for row, n in zip(rows, counts, strict=True)]
+        else:
+            order = rng.integers(len(rows), size=rng.integers(2, 4))
+            cache.reorder(order)
+            rows = [rows[b] for b in order]
+        assert cache.lengths == tuple(map(len, rows))
+        k, v = cache.to_arrays()
+        for b, row in enumerate(map(np.array, rows)):
+            np.testing.assert_allclose(k[b, 0, : len(row)], row[:, 0], atol=0.005)
+            np.testing.assert_array_equal(v[b, 0, : len(row)], row[:, 1])
+    q = rng.normal(size=(len(rows), 2, 16)).astype("f4")
+    output = wide(ffd.decode(backend.put(q), cache).output)
+    for b, row in enumerate(map(np.array, rows)):
+        np.testing.assert_allclose(
+            output[b], dense(q[b][None], row[None, None, :, 0], row[None, None, :, 1])[0], atol=2e-3
+        )
+    before = contents(cache)
+    for bad in (
+        lambda: cache.crop(10**6),
+        lambda: cache.crop(-1),
+        lambda: cache.reorder([9]),
+        lambda: cache.reorder([]),
+    ):
+        with pytest.raises(ValueError, match=r"tokens|sequences"):
+            bad()
+    assert contents(cache) == before

@@ -241,3 +241,14 @@ def test_offsets_past_2_to_the_31(kernel, monkeypatch):
     np.testing.assert_allclose(
         wide(output), ffd.reference.explain(q, k, v, config).output, atol=2e-3
     )
+
+
+def test_delta_by_query_head(backend):
+    q, k, v = peaked(700, batch=2, kv_heads=2, group=3, dim=32)
+    config, deltas = Config.centered(block_size=4), np.array([0, 9, 1, 2, 3, 0.5])
+    step = ffd.reference.explain(q, k, v, config)
+    reaches = step.scan_block_scores >= (step.pseudo_max - deltas)[..., None]
+    expected = reaches.reshape(2, 2, 3, -1).any(axis=2) | step.with_delta(0).kept
+    np.testing.assert_array_equal(
+        wide(ffd.decode(backend.put(q), backend.cache(k, v, config), delta=deltas).kept), expected
+    )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Self
 
+import numpy as np
+
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab._checks import check_choice, check_integer, check_integers
@@ -47,13 +49,36 @@ class KVCache:
         """
         self._append(k, v, lengths)
 
+    def crop(self, tokens: int | Sequence[int]) -> None:
+        """Remove the last `tokens` of every sequence, or tokens[b] of each sequence b.
+
+        Keys that return from a sealed page to the tail keep the rounding of their residuals.
+        """
+        store = self._started("crop")
+        each = [tokens] * store.batch if np.ndim(tokens) == 0 else tokens
+        counts = check_integers("tokens", each, low=0, count=store.batch)
+        lengths = [length - n for length, n in zip(store.lengths, counts, strict=True)]
+        if min(lengths) < 0:
+            raise ValueError(f"tokens must be at most the lengths {store.lengths}, got {counts}")
+        store.crop(lengths)
+
+    def reorder(self, sequences: Sequence[int]) -> None:
+        """Make the batch these sequences, in this order. They may repeat or be left out."""
+        store = self._started("reorder")
+        store.select(check_integers("sequences", sequences, 0, store.batch - 1))
+
     def reserve(self, tokens: int) -> None:
         """Make room for sequences of this length now, as a CUDA graph needs. Else optional."""
-        tokens = check_integer("tokens", tokens, low=0)
-        if self._store is None:
-            raise ValueError("the cache has no shape yet: append to it before you reserve")
-        self._store.current_lengths()
-        self._store.reserve(tokens)
+        self._started("reserve").reserve(check_integer("tokens", tokens, low=0))
+
+    def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Keys as codes and residuals give them, and values: NumPy [B, Hkv, T, D], zero-padded."""
+        store = self._started("read")
+        shape = (store.batch, store.kv_heads, max(store.lengths), store.head_dim)
+        k, v = (np.zeros(shape, _arrays.FLOATS[store.dtype]) for _ in range(2))
+        for b, length in enumerate(store.lengths):
+            k[b, :, :length], v[b, :, :length] = store.restore(b)
+        return k, v
 
     @property
     def config(self) -> Config:
@@ -92,6 +117,12 @@ class KVCache:
     def __repr__(self) -> str:
         lengths = list(self.lengths)
         return f"KVCache(backend={self._backend!r}, lengths={lengths}, nbytes={self.nbytes:,})"
+
+    def _started(self, action: str) -> Store:
+        if self._store is None:
+            raise ValueError(f"the cache has no shape yet: append to it before you {action} it")
+        self._store.current_lengths()
+        return self._store
 
     def _append(self, k: Array, v: Array, lengths: Sequence[int] | None) -> None:
         _arrays.check_keys_and_values(k, v)

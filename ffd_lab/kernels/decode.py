@@ -1,10 +1,12 @@
 """One decode step, on whichever back end the cache has."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
-from ffd_lab._checks import check_delta, check_scale
+from ffd_lab._checks import check_deltas, check_scale
 from ffd_lab.config import Config
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.store import Step
@@ -12,12 +14,18 @@ from ffd_lab.reference import traffic
 
 
 def decode(
-    q: Array, cache: KVCache, *, delta: float | None = None, scale: float | None = None
+    q: Array,
+    cache: KVCache,
+    *,
+    delta: float | Sequence[float] | None = None,
+    scale: float | None = None,
 ) -> "Result":
     """Attend q [B, Hq, D] to the cache, reading only the blocks within δ of the pseudo-max.
 
-    `delta` is in nats and replaces the config's for this call. `scale` multiplies q·k, and is
-    1 / sqrt(D) by default. On a GPU the call does not wait for the device, so the values of q
+    `delta` is in nats, one number or one for each query head, and replaces the config's for this
+    call. `scale` multiplies q·k, and is 1 / sqrt(D) by default.
+
+    On a GPU the call does not wait for the device, so the values of q
     are not checked there: a NaN in gives a NaN out.
     """
     if not isinstance(cache, KVCache):
@@ -29,7 +37,7 @@ def decode(
     _arrays.check_query(q, store.batch, store.kv_heads, store.head_dim)
     if not _arrays.on_gpu(q):
         _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
-    delta = store.config.delta if delta is None else check_delta(delta)
+    delta = store.config.delta if delta is None else check_deltas(delta, q.shape[1])
     return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store.config)
 
 

@@ -6,7 +6,7 @@ from ffd_lab import reference
 from ffd_lab._arrays import FLOATS, Array, to_numpy
 from ffd_lab.config import Config
 from ffd_lab.kernels.memory import GrowingArray
-from ffd_lab.kernels.store import Step, Store
+from ffd_lab.kernels.store import Delta, Step, Store
 
 _SEAL_ELEMENTS = 1 << 16  # keys quantized at once: the temporaries stay in the processor's cache
 
@@ -46,18 +46,18 @@ class HostStore(Store):
             self.tail[rows, :, end - new : end, : self.head_dim] = k[rows, :, count - new : count]
         self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
 
-    def step(self, q: Array, scale: float, delta: float) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta) -> Step:
         config, heads = self.config, (self.batch, self.kv_heads)
         groups = to_numpy(q).astype(np.float64).reshape(*heads, -1, self.head_dim) * scale
         blocks = max(self.lengths) // config.page_size * config.page_size // config.block_size
         output, mass = np.empty(groups.shape), np.empty(groups.shape[:-1])
         kept = np.zeros((*heads, blocks), bool)
+        deltas = np.full(q.shape[1], delta).reshape(self.kv_heads, -1)
         for b in range(self.batch):
             pages, tail, values = self.read(b)
             for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
-                head = reference.Pages._make(None if x is None else x[h] for x in pages)
-                scores = reference.score(groups[b, h], head, tail[h], config)
-                threshold = reference.pseudo_max(scores, config) - delta
+                scores = reference.score(groups[b, h], pages.of_head(h), tail[h], config)
+                threshold = reference.pseudo_max(scores, config) - deltas[h]
                 chosen = reference.select(scores, threshold, config)
                 v = values[h].astype(np.float64)
                 output[b, h], skipped = reference.sparse_attention(scores, chosen, v, config)
@@ -66,6 +66,22 @@ class HostStore(Store):
         skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
         lengths = self.lengths
         return Step(output.reshape(q.shape), lambda: (kept, lengths), skipped_mass)
+
+    def select(self, sequences: list[int]) -> None:
+        used = max(self.lengths) // self.config.page_size + 1
+        if len(sequences) == self.batch:  # as in beam search, where most stay where they are
+            moved = [b for b, source in enumerate(sequences) if b != source]
+            for paged in self.paged.values():
+                paged.array[:used, moved] = paged.array[:used, [sequences[b] for b in moved]]
+        else:
+            self.paged = {name: x.gathered(sequences, used) for name, x in self.paged.items()}
+        self.tail, self.batch = self.tail[sequences], len(sequences)
+        self.lengths = [self.lengths[b] for b in sequences]
+
+    def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
+        for b, keys in tails.items():
+            self.tail[b, :, : keys.shape[1], : self.head_dim] = keys
+        self.lengths = lengths
 
     def _write_values(self, rows: slice, length: int, v: np.ndarray) -> None:
         values, size, done = self.paged["v"].array, self.config.page_size, 0

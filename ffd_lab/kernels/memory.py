@@ -32,6 +32,14 @@ class GrowingArray:
         finally:
             self.array = np.frombuffer(self._memory, dtype, math.prod(shape)).reshape(shape)
 
+    def gathered(self, columns: list[int], rows: int) -> "GrowingArray":
+        """A new array of as many rows, whose first `rows` are array[:rows, columns]."""
+        new = GrowingArray((len(columns), *self.array.shape[2:]), self.array.dtype)
+        new.grow(len(self.array))
+        for i, column in enumerate(columns):
+            new.array[:rows, i] = self.array[:rows, column]
+        return new
+
     def _enlarge(self, size: int) -> None:
         try:
             self._memory.resize(size)

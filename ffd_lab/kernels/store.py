@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ffd_lab._arrays import FLOATS, Array
+from ffd_lab._arrays import FLOATS, KEY_LIMIT, Array
 from ffd_lab.config import Config
-from ffd_lab.reference.quantize import RESIDUAL_DTYPES, Pages
+from ffd_lab.reference.quantize import RESIDUAL_DTYPES, Pages, coarse_keys, residual_keys
+
+Delta: TypeAlias = float | tuple[float, ...]  # for all query heads, or for each
 
 
 class Step(NamedTuple):
@@ -73,13 +76,13 @@ class Store(ABC):
         """`lengths`, brought up to date if a device may have appended by itself."""
         return self.lengths
 
-    def read(self, sequence: int) -> tuple[Pages, np.ndarray, np.ndarray]:
+    def read(self, sequence: int, first_page: int = 0) -> tuple[Pages, np.ndarray, np.ndarray]:
         """One sequence unpacked: its pages, tail keys [Hkv, tail, D] and values [Hkv, T, D]."""
         length, dim = self.current_lengths()[sequence], self.head_dim
         sealed, in_tail = divmod(length, self.config.page_size)
 
         def by_head(name: str, pages: int = sealed) -> np.ndarray:
-            return self._fetch(name, np.s_[:pages, sequence]).swapaxes(0, 1)
+            return self._fetch(name, np.s_[first_page:pages, sequence]).swapaxes(0, 1)
 
         statistics = by_head("statistics")[..., :dim]
         step = statistics[..., :1, :]
@@ -90,14 +93,52 @@ class Store(ABC):
         pages = Pages(self._unpack(by_head("codes"))[..., :dim], center, step, residual)
         values = by_head("v", sealed + 1).reshape(self.kv_heads, -1, self.channels)
         tail = self._fetch("tail", np.s_[sequence, :, :in_tail, :dim])
-        return pages, tail, values[:, :length, :dim]
+        return pages, tail, values[:, : length - first_page * self.config.page_size, :dim]
+
+    def restore(self, sequence: int, first_page: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """One sequence's keys from codes and residuals, and its values: [Hkv, tokens, D] each."""
+        pages, tail, values = self.read(sequence, first_page)
+        keys = np.empty(values.shape, values.dtype)
+        sealed = keys.shape[1] - tail.shape[1]
+        for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
+            head = pages.of_head(h)
+            whole = coarse_keys(head, self.config) + residual_keys(head, self.config)
+            keys[h, :sealed] = whole.clip(-KEY_LIMIT, KEY_LIMIT)
+        keys[:, sealed:] = tail
+        return keys, values
+
+    def crop(self, lengths: list[int]) -> None:
+        """Shorten the sequences. What remains of a sealed page becomes the tail again."""
+        size, tails = self.config.page_size, {}
+        for b, (old, new) in enumerate(zip(self.current_lengths(), lengths, strict=True)):
+            if new // size < old // size and new % size:
+                tails[b] = self.restore(b, new // size)[0][:, : new % size]
+        self._rewind(lengths, tails)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes, exactly, all that is appended from now on."""
+        lengths, size = self.current_lengths(), self.config.page_size
+        tails = self._fetch("tail", np.s_[..., : self.head_dim])
+        return partial(
+            self._rewind,
+            lengths,
+            {b: tails[b, :, : n % size].copy() for b, n in enumerate(lengths)},
+        )
+
+    @abstractmethod
+    def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
+        """Set the lengths, and the tail keys [Hkv, n, D] of some sequences."""
+
+    @abstractmethod
+    def select(self, sequences: list[int]) -> None:
+        """Make the batch these sequences, in this order."""
 
     @abstractmethod
     def append(self, k: Array, v: Array, counts: list[int]) -> None:
         """Add the first counts[b] tokens of k, v [B, Hkv, T, D] to each sequence b."""
 
     @abstractmethod
-    def step(self, q: Array, scale: float, delta: float) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta) -> Step:
         """One decode step for q [B, Hq, D]."""
 
     @abstractmethod

@@ -20,6 +20,10 @@ class Pages(NamedTuple):
     step: np.ndarray  # float16 [..., pages, 1, D]
     residual: np.ndarray | None  # FP8 or int8 [..., pages, page_size, D]
 
+    def of_head(self, head: int) -> "Pages":
+        """Index the first of the leading axes."""
+        return Pages._make(None if x is None else x[head] for x in self)
+
 
 def middle_code(bits: int) -> float:
     """The code that would stand for the center: 1.5 for the codes 0, 1, 2 and 3."""

@@ -294,7 +294,7 @@ def run_split(
     ends: bool,
     split: int,
     q: np.ndarray,
-    delta: float,
+    delta: np.ndarray,
     threshold: np.ndarray,
     peak: np.ndarray,
     total: np.ndarray,
@@ -317,7 +317,7 @@ def run_split(
         b, h = divmod(row, kv_heads)
         attend_ends(cache, b, h, q[b, h], work, softmax, threshold[b, h])
         for g in range(heads):
-            threshold[b, h, g] -= delta
+            threshold[b, h, g] -= delta[h * heads + g]
 
 
 def _compile(fingerprint: int) -> Callable[..., Any]:
@@ -325,7 +325,7 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
         fields: tuple,
         q: np.ndarray,
         scale: float,
-        delta: float,
+        delta: np.ndarray,
         splits: int,
         output: np.ndarray,
         kept: np.ndarray,

@@ -10,7 +10,7 @@ from ffd_lab.config import Config
 from ffd_lab.kernels.cpu import kernel
 from ffd_lab.kernels.cpu.lanes import Format
 from ffd_lab.kernels.host import HostStore
-from ffd_lab.kernels.store import Step
+from ffd_lab.kernels.store import Delta, Step
 
 _KEYS_PER_THREAD = 1 << 17  # with fewer numbers to scan, waking a thread costs more than it saves
 _THREADS = Lock()  # Numba's fallback thread pool aborts if two callers enter it
@@ -29,7 +29,7 @@ class CpuStore(HostStore):
             int(config.keep_last_page),
         )
 
-    def step(self, q: Array, scale: float, delta: float) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta) -> Step:
         config, paged, lengths = self.config, self.paged, self.lengths
         fields = (
             paged["codes"].array,
@@ -44,13 +44,15 @@ class CpuStore(HostStore):
         groups = to_numpy(q).astype(np.float32, order="C").reshape(*heads, -1, self.head_dim)
         output = np.zeros(groups.shape, np.float32)
         kept = np.zeros((pages, *heads, config.page_size // config.block_size), bool)
+        deltas = np.empty(q.shape[1])
+        deltas[:] = delta
         useful = min(pages, sum(lengths) * self.kv_heads * self.channels // _KEYS_PER_THREAD)
         if useful < 2:
-            kernel.step(fields, groups, scale, delta, 1, output, kept)
+            kernel.step(fields, groups, scale, deltas, 1, output, kept)
         else:
             splits = min(useful, numba.get_num_threads())
             with _THREADS:
-                kernel.step(fields, groups, scale, delta, splits, output, kept)
+                kernel.step(fields, groups, scale, deltas, splits, output, kept)
 
         def expand() -> tuple[np.ndarray, list[int]]:
             return kept.transpose(1, 2, 0, 3).reshape(*heads, pages * kept.shape[-1]), lengths

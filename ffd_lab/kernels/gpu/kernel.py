@@ -229,7 +229,7 @@ def ends_kernel(
 
 @triton.jit
 def load_threshold(
-    maxima: tl.tensor, row: tl.tensor, delta: tl.tensor, S: tl.constexpr
+    maxima: tl.tensor, row: tl.tensor, delta: tl.tensor, deltas: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """The pseudo-max less δ, [1, H]. Padding heads keep nothing."""
     piece, head = tl.arange(0, 4 * S.tiles)[:, None], tl.arange(0, S.padded_group)[None, :]
@@ -237,6 +237,8 @@ def load_threshold(
     best = tl.max(
         tl.load(place, mask=piece < 3 * S.tiles, other=float("-inf")), axis=0, keep_dims=True
     )
+    if deltas is not None:  # one for each query head
+        delta = tl.load(deltas + row % S.kv_heads * S.group + head, mask=head < S.group, other=0)
     # At δ = 0, rounding must not lose the very block that gave the pseudo-max.
     return tl.where(head < S.group, best - tl.maximum(delta, 1e-6 * tl.abs(best)), float("inf"))
 
@@ -247,6 +249,7 @@ def split_kernel(
     q: tl.tensor,
     scale: tl.tensor,
     delta: tl.tensor,
+    deltas: tl.tensor,
     maxima: tl.tensor,
     kept: tl.tensor,
     parts: tl.tuple,
@@ -258,7 +261,7 @@ def split_kernel(
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     pages = tl.load(cache.lengths + row // S.kv_heads) // S.page
     query, gain = load_query(q, row, scale, S)
-    threshold = load_threshold(maxima, row, delta, S)
+    threshold = load_threshold(maxima, row, delta, deltas, S)
     peak, total, output = new_softmax(S)
     page, splits = tl.program_id(1), tl.num_programs(1)
     slot = page.to(tl.int64) * rows + row

@@ -11,7 +11,9 @@ from ffd_lab.config import Config
 from ffd_lab.kernels.gpu import append, kernel, tuning
 from ffd_lab.kernels.gpu.device import device_for
 from ffd_lab.kernels.gpu.shape import Shape, shape_for
-from ffd_lab.kernels.store import Step, Store
+from ffd_lab.kernels.store import Delta, Step, Store
+
+_PAGED = ("v", "residual", "codes", "statistics")
 
 
 class TritonStore(Store):
@@ -31,6 +33,7 @@ class TritonStore(Store):
             lengths=self._empty((self.batch,), torch.int32).zero_(),
             faults=self._empty((self.batch,), torch.int32).zero_(),
         )
+        self._deltas: dict[tuple[float, ...], torch.Tensor] = {}
         self._in_a_graph = False  # whether a CUDA graph holds the tensors' addresses
         self._graph_appends = False  # whether the lengths can change without the host's knowledge
 
@@ -70,7 +73,7 @@ class TritonStore(Store):
         else:
             self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
 
-    def step(self, q: Array, scale: float, delta: float) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta) -> Step:
         self._in_a_graph |= _arrays.in_graph_capture(self.tensors.lengths)
         q, rows = self._here(q).contiguous(), self.batch * self.kv_heads
         heads = self.batch * q.shape[1]
@@ -92,11 +95,37 @@ class TritonStore(Store):
             *ends,
             num_warps=warps,
         )
-        fused = cache, query, scale, delta, maxima, marks, parts, count, shape.constants
+        fused = (
+            cache,
+            query,
+            scale,
+            *self._delta(delta),
+            maxima,
+            marks,
+            parts,
+            count,
+            shape.constants,
+        )
         launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps, maxnreg=registers)
         merge = cache, parts, count, self._argument(output), lengths, shape.constants
         launch(kernel.merge_kernel, (heads, self.channels // 16), *merge)
         return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
+
+    def select(self, sequences: list[int]) -> None:
+        if self._in_a_graph:
+            raise ValueError("the cache cannot be reordered while a CUDA graph uses it")
+        index = torch.tensor(sequences, device=self.device.torch_device)
+        fields = self.tensors._asdict().items()
+        self.tensors = kernel.Cache._make(
+            x.index_select(int(name in _PAGED), index) for name, x in fields
+        )
+        self.batch, self.lengths = len(sequences), [self.lengths[b] for b in sequences]
+
+    def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
+        for b, keys in tails.items():
+            self.tensors.tail[b, :, : keys.shape[1], : self.head_dim] = self._here(keys)
+        self.tensors.lengths.copy_(torch.tensor(lengths))
+        self.lengths = lengths
 
     def _raise_faults(self) -> None:
         for sequence, fault in enumerate(self.tensors.faults.tolist()):
@@ -107,6 +136,17 @@ class TritonStore(Store):
 
     def shape(self, group: int = 1) -> Shape:
         return shape_for(self.config, self.kv_heads, group, self.head_dim, self.channels)
+
+    def _delta(self, delta: Delta) -> tuple[float, torch.Tensor | None]:
+        if isinstance(delta, float):
+            return delta, None
+        if delta not in self._deltas:  # copied to the device once, and kept for any graph
+            if not self._in_a_graph:
+                self._deltas.clear()
+            self._deltas[delta] = torch.tensor(
+                delta, dtype=torch.float32, device=self.device.torch_device
+            )
+        return 0.0, self._deltas[delta]
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device.torch_device)
@@ -128,7 +168,7 @@ class TritonStore(Store):
                 "the cache is full, and cannot move while a CUDA graph uses it: "
                 "call cache.reserve(tokens) before capturing"
             )
-        for name in ("v", "residual", "codes", "statistics"):
+        for name in _PAGED:
             old = getattr(self.tensors, name)
             new = self._empty((pages, *old.shape[1:]), old.dtype)
             new[: self.capacity] = old[: self.capacity]
