@@ -1,7 +1,9 @@
 """The step in a CUDA graph. With no GPU, a stand-in records the launches and replays them as they
 were, with no Python in between, which is what a graph does."""
 
+import copy
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -82,3 +84,62 @@ def test_replaying_with_nan_is_loud(kernel):
     assert result.output.isnan().all(dim=(1, 2)).tolist() == [False, True]
     with pytest.raises(ValueError, match="not finite to sequence 1"):
         _ = cache.lengths
+
+
+def recorded(step, device):
+    """Stands in for capturing a whole model: torch's operations are recorded with the launches."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from ffd_lab.kernels.gpu.device import Interpreter
+
+    tape, launch = [], Interpreter.launch
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            assert not any(name in str(operation) for name in ("_local_scalar", "equal", "nonzero"))
+            call = partial(operation, *arguments, **options or {})
+            if operation._schema.is_mutable:  # a capture changes nothing
+                tape.append(call)
+                return arguments[0]
+            output = call()
+            if (
+                isinstance(output, torch.Tensor)
+                and not operation.is_view
+                and "empty" not in str(operation)
+            ):
+                tape.append(lambda: output.copy_(call()))
+            return output
+
+    with pytest.MonkeyPatch.context() as patch, Recorder():
+        patch.setattr(_arrays, "in_graph_capture", lambda _: True)
+        patch.setattr(_arrays, "check_finite", lambda *_: None)  # as for CUDA tensors
+        patch.setattr("transformers.masking_utils.is_tracing", lambda *_: True)
+        patch.setattr(Interpreter, "launch", lambda *a, **_: tape.append(partial(launch, *a)))
+        step()
+    return torch.no_grad()(lambda: [call() for call in tape])
+
+
+@torch.no_grad()
+def test_a_models_whole_step(kernel, monkeypatch):
+    from tiny_models import prompt, tiny
+
+    from ffd_lab.hf import enable, models
+
+    if kernel.where != "gpu":
+        monkeypatch.setattr("ffd_lab.hf.graph.capture", recorded)
+    ids = kernel.put(prompt(35, batch=2))
+    model = tiny("llama").to(ids.device)
+    with enable(
+        model, Config.centered(1, page_size=16), delta={1: [1, 2, 3, 4]}, backend="triton"
+    ) as run:
+        _, cache = models.feed(model, ids[:, :29], None)
+        with pytest.raises(ValueError, match="one decode step first"):
+            run.cuda_graph(cache, 4)
+        models.feed(model, ids[:, 29:30], cache)
+        twin, step = copy.deepcopy(cache), run.cuda_graph(cache, 4)
+        for t in range(30, 34):
+            expected, _ = models.feed(model, ids[:, t : t + 1], twin)
+            np.testing.assert_allclose(wide(step(ids[:, t : t + 1])), wide(expected), atol=1e-3)
+        assert cache.get_seq_length() == 34
+        with pytest.raises(ValueError, match="room"):
+            step(ids[:, 34:])

@@ -27,21 +27,33 @@ _HARMLESS = {
 _KNOWN = {"softcap": "soft-capped scores", "s_aux": "sink logits", "dropout": "dropout"}
 
 
-def load(name: str, revision: str | None = None) -> tuple[Any, Any]:
+def load(name: str, revision: str | None = None, dtype: str | None = None) -> tuple[Any, Any]:
     """A causal model and its tokenizer from the hub or a folder. No remote code is run."""
-    options = {"revision": revision, "trust_remote_code": False}
     cuda = torch.cuda.is_available()
+    dtype = dtype or ("auto" if cuda else "float32")
+    model = _from_pretrained(transformers.AutoModelForCausalLM, name, revision, dtype=dtype)
+    model.config._commit_hash = _commit(model, revision or "main")
+    return model.to("cuda" if cuda else "cpu").eval(), load_tokenizer(name, revision)
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    return _from_pretrained(transformers.AutoTokenizer, name, revision)
+
+
+def window_of(name: str, revision: str | None = None) -> int:
+    config = _from_pretrained(transformers.AutoConfig, name, revision).get_text_config()
+    if not hasattr(config, "max_position_embeddings"):
+        raise ValueError(f"{name} does not state its window: give the number of tokens")
+    return config.max_position_embeddings
+
+
+def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto" if cuda else torch.float32, **options
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # a failed download comes as any of a dozen types
         where = "that folder" if Path(name).is_dir() else "the Hugging Face hub"
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load the model {name!r} from {where}: {cause}") from error
-    model.config._commit_hash = _commit(model, revision or "main")
-    return model.to("cuda" if cuda else "cpu").eval(), tokenizer
 
 
 def check_model(model: Any) -> None:
@@ -91,12 +103,12 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def feed(model: Any, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
+def feed(model: Any, ids: torch.Tensor, cache: Any, **more: Any) -> tuple[torch.Tensor, Any]:
     """Run ids [B, n] after `cache`. Returns the last position's logits [B, vocabulary] and it."""
     name = cache_argument(model)
     only_last = "logits_to_keep" in inspect.signature(model.forward).parameters
     options = {name: cache} | ({"logits_to_keep": 1} if only_last else {})
-    output = model(input_ids=ids.to(model.device), use_cache=True, **options)
+    output = model(input_ids=ids.to(model.device), use_cache=True, **options, **more)
     return output.logits[:, -1], getattr(output, name)
 
 

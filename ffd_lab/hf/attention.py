@@ -1,0 +1,136 @@
+"""The attention function of an enabled model: dense prefill, and sparse decode steps.
+
+Prefill runs on the stock cache, untouched. A layer is packed when its first decode step comes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers.cache_utils import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ffd_lab import _arrays
+from ffd_lab.config import Config
+from ffd_lab.hf import models
+from ffd_lab.hf.layer import NewTokens, PackedLayer
+from ffd_lab.hf.usage import Usage
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.decode import decode
+from ffd_lab.kernels.store import Delta
+
+
+def dense_attention(
+    module: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float | None = None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """transformers' SDPA, but for a CPU's decode step in the form that reads each KV head once."""
+    batch, heads, count, dim = q.shape
+    if count > 1 or q.is_cuda or mask is not None:
+        return sdpa_attention_forward(module, q, k, v, mask, scaling=scaling, **options)
+    rows = q.reshape(batch, k.shape[1], -1, dim)
+    return scaled_dot_product_attention(rows, k, v, scale=scaling).reshape(
+        batch, 1, heads, -1
+    ), None
+
+
+@dataclass
+class SparseAttention:
+    config: Config
+    backend: str
+    deltas: Mapping[int, Delta]  # by layer; a layer that is absent stays dense
+    usage: Usage = field(default_factory=Usage)
+
+    def __call__(
+        self,
+        cache: Any,
+        predicting: int,
+        module: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        mask: Any,
+        scaling: float | None = None,
+        **options: Any,
+    ) -> tuple[torch.Tensor, None]:
+        """q [B, Hq, n, D] -> [B, n, Hq, D].
+
+        The model was called with `cache`, and asked for the logits of `predicting` tokens.
+        """
+        models.check_plain_attention(module, options)
+        dense: Any = partial(dense_attention, module, scaling=scaling, **options)
+        index, count = getattr(module, "layer_idx", None), q.shape[2]
+        packed = isinstance(k, NewTokens)
+        past = k.layer.positions if packed else k.shape[2] - count
+        # Logits beyond a prompt's last are a draft's. Each of its tokens takes its own step.
+        prompt = 0 if past and count in (1, predicting) else max(1, count - max(1, predicting) + 1)
+        if not packed and (prompt == count or not self._packs(cache, index, k, options)):
+            return dense(q, k, v, mask)
+
+        real, outputs = _real_tokens(mask, len(q)), []
+        if packed:
+            layer, k, v = k.layer, k.k, k.v
+            self._check_layer(index, layer, real, q)
+        else:
+            layer = PackedLayer(KVCache(self.config, self.backend))
+        first_step = k.shape[2] - count + prompt
+        k_before, v_before = k[:, :, :first_step], v[:, :, :first_step]
+        if prompt:
+            seen = [k_before, v_before]
+            if layer.positions:
+                seen = [torch.cat(pair, dim=2) for pair in zip(layer.dense(k), seen, strict=True)]
+            visible = None if mask is None else mask[:, :, :prompt, : past + prompt]
+            outputs.append(dense(q[:, :, :prompt], *seen, visible)[0])
+        if first_step:
+            layer.append(k_before, v_before, _first(real, past + prompt))
+        if not packed:
+            cache.layers[index] = layer
+        if predicting > 1:
+            layer.expect_crop(k[:, :, first_step:], v[:, :, first_step:])
+        for i in range(prompt - count, 0):
+            outputs.append(
+                self._step(index, layer, q[:, :, i], k[:, :, i], v[:, :, i], real, scaling)
+            )
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+
+    def _step(
+        self, index: Any, layer: PackedLayer, q: Any, k: Any, v: Any, real: Any, scale: float | None
+    ) -> torch.Tensor:
+        """One token: q [B, Hq, D] and k, v [B, Hkv, D] -> [B, 1, Hq, D]."""
+        if q.requires_grad:
+            raise ValueError("no gradient flows through FFD: decode under torch.no_grad()")
+        layer.append(k[:, :, None], v[:, :, None], _first(real, layer.positions + 1))
+        result = decode(q, layer.cache, delta=self.deltas[index], scale=scale)
+        if not _arrays.in_graph_capture(q):
+            self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, result)
+        return result.output[:, None]
+
+    def _packs(self, cache: Any, index: Any, k: torch.Tensor, options: dict[str, Any]) -> bool:
+        """Sliding-window layers stay stock, as do layers that read another's keys."""
+        if cache is None or index not in self.deltas or options.get("sliding_window"):
+            return False
+        layer: Any = cache.layers[index] if index < len(cache.layers) else None
+        return type(layer) is DynamicLayer and getattr(layer, "keys", None) is k
+
+    def _check_layer(self, index: Any, layer: PackedLayer, real: Any, q: torch.Tensor) -> None:
+        if not _arrays.in_graph_capture(q):
+            layer.check_past(real)
+        if index not in self.deltas:
+            raise ValueError(f"layer {index} is to stay dense, but this cache has it packed")
+        if vars(layer.cache.config) | {"delta": 0} != vars(self.config) | {"delta": 0}:
+            raise ValueError(f"this cache was packed with {layer.cache.config}: only δ may change")
+
+
+def _real_tokens(mask: Any, batch: int) -> torch.Tensor | None:
+    """The positions that are not padding, bool [B, positions], from what the last query sees."""
+    if mask is None or _arrays.in_graph_capture(mask):
+        return None
+    if mask.dtype != torch.bool or mask.shape[1] != 1:
+        raise ValueError("FFD takes padding masks only, not additive masks or masks by head")
+    return mask[:, 0, -1].expand(batch, -1)
+
+
+def _first(real: torch.Tensor | None, positions: int) -> torch.Tensor | None:
+    return None if real is None else real[:, :positions].clone()

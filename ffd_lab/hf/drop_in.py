@@ -1,0 +1,196 @@
+"""Switch a loaded model to FFD, and back."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ffd_lab._checks import check_deltas, check_integer, check_integers
+from ffd_lab.config import Config
+from ffd_lab.hf import models, usage
+from ffd_lab.hf.attention import SparseAttention
+from ffd_lab.hf.graph import GraphStep
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.store import Delta
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NAME = "ffd_lab"
+# transformers does not give the attention function the cache, so a hook on the model binds it.
+_attention: ContextVar[Any] = ContextVar("attention", default=sdpa_attention_forward)
+_predicting: ContextVar[int] = ContextVar("predicting", default=1)
+models.register_attention(
+    _NAME, lambda *arguments, **options: _attention.get()(*arguments, **options)
+)
+
+
+def enable(
+    model: Any,
+    config: Config,
+    *,
+    dense_layers: Sequence[int] = (),
+    delta: Any = None,
+    backend: str = "auto",
+) -> "Run":
+    """Make a causal Hugging Face model decode with FFD, until the `with` block or `disable()`.
+
+    Args:
+        dense_layers: Layers that keep stock attention. Sliding-window layers always do.
+        delta: δ in nats in place of the config's: a number, an array [layers] or [layers, Hq], or
+            a dictionary that gives some layers a number or an array [Hq].
+        backend: As for `KVCache`.
+    """
+    models.check_model(model)
+    KVCache(config, backend)  # checks both
+    if model.config._attn_implementation == _NAME:
+        raise ValueError("FFD is already enabled on this model: disable that run first")
+    sizes = model.config.get_text_config()
+    if getattr(sizes, "attn_logit_softcapping", None):
+        raise ValueError(
+            "this model uses soft-capped scores (attn_logit_softcapping), which is not supported"
+        )
+    deltas = _deltas(
+        config.delta if delta is None else delta,
+        config,
+        sizes.num_hidden_layers,
+        sizes.num_attention_heads,
+    )
+    if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
+        for layer in set(check_integers("dense_layers", dense_layers, 0, len(deltas) - 1)):
+            del deltas[layer]
+    return Run(model, SparseAttention(config, backend, deltas))
+
+
+class Run:
+    """The handle that `enable` returns. Its figures cover the layers that decoded sparsely."""
+
+    def __init__(self, model: Any, attention: SparseAttention) -> None:
+        self._model, self._attention = model, attention
+        self._original = {"": model.config._attn_implementation} | {
+            name: getattr(model.config, name)._attn_implementation
+            for name in model.config.sub_configs
+            if getattr(model.config, name, None) is not None
+        }
+        model.set_attn_implementation(_NAME)
+        decoder = model.base_model
+        self._hooks = [
+            model.register_forward_pre_hook(_note_logits, with_kwargs=True),
+            decoder.register_forward_pre_hook(self._bind, with_kwargs=True),
+            decoder.register_forward_hook(self._unbind, always_call=True),
+        ]
+        self._graphed = False
+
+    def disable(self) -> None:
+        """Restore the model. The figures stay readable."""
+        expected = self._attention.deltas and not self._graphed
+        if self._restore() and expected and not any(r.blocks for r in self._records):
+            warnings.warn(
+                "FFD was enabled, but no sparse step ran. That takes a cache (use_cache=True), a "
+                f"second new token, {self._attention.config.page_size} tokens of context, and a "
+                "layer that is neither dense nor a sliding window",
+                stacklevel=2,
+            )
+
+    def cuda_graph(self, cache: Any, tokens: int) -> GraphStep:
+        """The model's whole decode step as a CUDA graph, with room for `tokens` more steps."""
+        self._graphed = True
+        return GraphStep(self._model, cache, check_integer("tokens", tokens, low=1))
+
+    @property
+    def kept_fraction(self) -> float:
+        """The share of sealed blocks that were read, over all steps. NaN before the first."""
+        return usage.kept_fraction(self._records)
+
+    @property
+    def traffic(self) -> float:
+        """Bytes read from sealed pages, as a share of what dense 16-bit steps read from them."""
+        return usage.traffic_of(self._records, self._attention.config)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of the packed layers at the latest step."""
+        return sum({record.layer: record.cache_bytes for record in self._records}.values())
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each layer and step: layer, step, tokens, kept, traffic and cache_bytes."""
+        import pandas as pd
+
+        config = self._attention.config
+        rows = [
+            (
+                r.layer,
+                r.step,
+                r.tokens,
+                usage.kept_fraction([r]),
+                usage.traffic_of([r], config),
+                r.cache_bytes,
+            )
+            for r in self._records
+        ]
+        return pd.DataFrame(
+            rows, columns=["layer", "step", "tokens", "kept", "traffic", "cache_bytes"]
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        if error_type is None:
+            self.disable()
+        self._restore()
+
+    def __repr__(self) -> str:
+        return f"Run(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f})"
+
+    @property
+    def _records(self) -> list[usage.Record]:
+        return self._attention.usage.records()
+
+    def _restore(self) -> bool:
+        """Whether there was anything to restore."""
+        hooks, self._hooks = self._hooks, []
+        for hook in hooks:
+            hook.remove()
+        if hooks:
+            original = self._original
+            self._model.set_attn_implementation(original if len(original) > 1 else original[""])
+        return bool(hooks)
+
+    def _bind(self, module: Any, arguments: tuple, options: dict[str, Any]) -> None:
+        cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
+        if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
+            kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
+            raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")
+        _attention.set(partial(self._attention, cache, _predicting.get()))
+
+    def _unbind(self, *_: Any) -> None:
+        _attention.set(sdpa_attention_forward)
+        _predicting.set(1)
+
+
+def _note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:
+    wanted = options.get("logits_to_keep")
+    _predicting.set(wanted if isinstance(wanted, int) else 1)
+
+
+def _deltas(delta: Any, config: Config, layers: int, heads: int) -> dict[int, Delta]:
+    given = delta.tolist() if hasattr(delta, "tolist") else delta
+    if isinstance(given, list | tuple):
+        if len(given) != layers:
+            raise ValueError(
+                f"delta must have an entry for each of {layers} layers, got {len(given)}"
+            )
+        given = dict(enumerate(given))
+    elif not isinstance(given, Mapping):
+        given = dict.fromkeys(range(layers), given)
+    for layer in given:
+        check_integer("a layer in delta", layer, 0, layers - 1)
+    return {
+        i: check_deltas(given.get(i, config.delta), heads, f"delta of layer {i}")
+        for i in range(layers)
+    }
