@@ -16,8 +16,9 @@ dependencies:
   - numpy>=2.0
   - pandas>=2.2
   - psutil>=5.9
+  - scipy>=1.13
   - safetensors>=0.6
   - tqdm>=4.66
   - pip
   - pip:  # with triton, since conda's would bring all of CUDA
-      - --editable .[triton] --config-settings editable_mode=compat
+      - --editable .[triton,hf] --config-settings editable_mode=compat

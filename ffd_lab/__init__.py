@@ -13,7 +13,17 @@ from ffd_lab.kernels.decode import Result, decode
 __version__ = "0.1.0"
 __all__ = ["Config", "KVCache", "Result", "decode"]
 
-_SUBMODULES = ("bench", "hf", "plots", "reference", "roofline", "tables", "traces", "widgets")
+_SUBMODULES = (
+    "bench",
+    "evals",
+    "hf",
+    "plots",
+    "reference",
+    "roofline",
+    "tables",
+    "traces",
+    "widgets",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

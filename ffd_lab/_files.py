@@ -1,12 +1,13 @@
 """Reading users' text, and writing files whole or not at all."""
 
 import codecs
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -62,3 +63,24 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}") from None
+
+
+def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON Lines file, after the words that name its place. Blank lines pass."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            place = f"{path}, line {number}"
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"{place}, is not valid JSON: {error.msg}") from None
+            if not isinstance(record, dict):
+                raise ValueError(f"{place}, must be a JSON object, got {type(record).__name__}")
+            yield place, record

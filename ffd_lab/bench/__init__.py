@@ -5,5 +5,6 @@ from ffd_lab._checks import require
 require("the benchmark's dense baselines", "torch", "torch")
 
 from ffd_lab.bench.speed import SHAPES, run  # noqa: E402
+from ffd_lab.bench.tokens import generation  # noqa: E402
 
-__all__ = ["SHAPES", "run"]
+__all__ = ["SHAPES", "generation", "run"]

@@ -14,6 +14,25 @@ def length(text: str) -> int:
     return int(text) if unit is None else int(text[:-1]) * unit
 
 
+def setting(text: str) -> Config:
+    """A preset and its δ, such as centered:5."""
+    name, _, delta = text.partition(":")
+    try:
+        number = float(delta)
+    except ValueError:
+        raise ValueError(
+            f"a setting must be PRESET:DELTA, such as centered:5, got {text!r}"
+        ) from None
+    return Config.preset(name, number)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--revision", help="the model's branch or commit")
+    dtypes = ("float32", "bfloat16", "float16")
+    parser.add_argument("--dtype", choices=dtypes, help="default: float32, or on a GPU the model's")
+
+
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", choices=PRESETS, default="centered", help="default: centered")
     parser.add_argument("--delta", type=float, default=5.0, help="in the preset's unit; default: 5")

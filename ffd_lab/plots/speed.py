@@ -17,7 +17,9 @@ _SERIES = [(BLUE, "o"), (GREEN, "s"), (ORANGE, "^"), (VERMILION, "D")]
 def roofline(ax: Axes, table: "pd.DataFrame", *, call_us: float = 5.0) -> None:
     """Each row's measured times against the model's. Distance above the diagonal is the miss."""
     rows = compare(table, call_us=call_us)
-    ax.plot(rows.model_dense_ms, rows.dense_ms, "x", color=GREY, markersize=4, label="fastest dense")
+    ax.plot(
+        rows.model_dense_ms, rows.dense_ms, "x", color=GREY, markersize=4, label="fastest dense"
+    )
     synthetic = rows.target_kept.notna()
     for i, (kept, part) in enumerate(rows[synthetic].groupby("target_kept")):
         color, marker = _SERIES[i % len(_SERIES)]

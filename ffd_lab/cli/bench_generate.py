@@ -1,0 +1,34 @@
+"""Time a model's generate() with FFD, beside the stock and a preallocated dense cache."""
+
+import argparse
+from pathlib import Path
+
+from ffd_lab._files import check_writable, read_text
+from ffd_lab.cli import options as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser)
+    add = parser.add_argument
+    add("text", type=Path, help="a text file, of at least --tokens")
+    add("--tokens", type=shared.length, default=8192, help="of prompt and new tokens; default: 8K")
+    add("--new-tokens", type=int, default=128, help="default: 128")
+    shared.add_config(parser)
+    add("--rounds", type=int, default=3, help="runs of each contender, in turns; default: 3")
+    add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
+    add("-o", "--output", type=Path, help="write the table as CSV")
+
+
+def run(options: argparse.Namespace) -> None:
+    config, text = shared.config(options), read_text(options.text, options.encoding)
+    if options.output and check_writable(options.output).resolve() == options.text.resolve():
+        raise ValueError(f"the output would overwrite the text, {options.text}")
+    from ffd_lab import bench, tables
+    from ffd_lab.hf import models
+
+    model, tokenizer = models.load(options.model, options.revision, options.dtype)
+    sizes = {"tokens": options.tokens, "new_tokens": options.new_tokens, "rounds": options.rounds}
+    table = bench.generation(model, tokenizer, text, config=config, **sizes)
+    if options.output:
+        tables.write(table, options.output)
+    print(table.loc[:, :"kept"].to_string(index=False, float_format="{:.3g}".format))

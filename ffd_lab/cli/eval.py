@@ -1,0 +1,125 @@
+"""Measure a model's accuracy with FFD beside dense attention."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ffd_lab._files import check_writable, read_text
+from ffd_lab.cli.options import add_model, length, setting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    suites = parser.add_subparsers(required=True, metavar="SUITE", dest="suite")
+
+    def suite(name: str, description: str) -> Callable[..., Any]:
+        command = suites.add_parser(
+            name, help=description, description=description, allow_abbrev=False
+        )
+        add_model(command)
+        add = command.add_argument
+        add(
+            "--settings",
+            nargs="+",
+            default=["centered:5"],
+            metavar="PRESET:DELTA",
+            help="default: centered:5",
+        )
+        add("-o", "--output", type=Path, help="a JSON Lines file for each sample's result; resumes")
+        add("--summary", type=Path, help="write the summary as CSV")
+        if name != "fidelity":
+            add("--no-chat", action="store_true", help="do not use the model's chat template")
+        return add
+
+    add = suite("fidelity", "perplexity, KL and top-1 agreement on any text")
+    add("texts", type=Path, nargs="+", help="text files")
+    add("--tokens", type=length, default=6144, help="of context before the first step; default: 6K")
+    add("--steps", type=int, default=256, help="decode steps; default: 256")
+    add("--encoding", help="the files'; default: UTF-8, or what a file is marked as")
+
+    add = suite("ruler", "RULER's tasks")
+    add("--tasks", nargs="+", help="default: the 11 that need no download")
+    add("--tokens", type=length, default=4096, help="of prompt and answer; default: 4K")
+    add("--samples", type=int, help="for each task; default: 10, or all of --folder")
+    add("--seed", type=int, default=0)
+    add("--essays", help="a text file, RULER's JSON of essays, or 'hub'; default: bundled prose")
+    add("--squad", default="hub", help="for qa_1: dev-v2.0.json; default: the hub")
+    add(
+        "--hotpotqa",
+        default="hub",
+        help="for qa_2: hotpot_dev_distractor_v1.json; default: the hub",
+    )
+    add("--folder", type=Path, help="read samples that RULER's own generator wrote instead")
+
+    add = suite("needles", "one needle, at each depth and length")
+    add("--tokens", type=length, nargs="+", default=[1024, 2048, 4096], help="default: 1K 2K 4K")
+    add("--depths", type=float, nargs="+", default=[0, 0.25, 0.5, 0.75, 1], help="from 0 to 1")
+    add("--samples", type=int, default=1, help="for each cell; default: 1")
+    add("--seed", type=int, default=0)
+    add("--essays", help="as for ruler")
+
+    add = suite("longbench", "LongBench's English and code tasks")
+    add("--tasks", nargs="+", help="default: all 16")
+    add("--tokens", type=length, help="cut prompts to this, with the answer; default: the window")
+    add("--samples", type=int, help="the first so many of each task; default: all")
+    add("--folder", default="hub", help="a folder of TASK.jsonl; default: the hub")
+    add("--prompts", type=Path, help="LongBench's dataset2prompt.json; default: this project's own")
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = {text: setting(text) for text in options.settings}
+    outputs = [check_writable(path).resolve() for path in (options.output, options.summary) if path]
+    inputs = [path.resolve() for path in getattr(options, "texts", ())]
+    if len(set(outputs) - set(inputs)) < len(outputs):
+        raise ValueError("--output and --summary must differ from each other and from the texts")
+    from ffd_lab import evals, tables
+    from ffd_lab.hf import models
+
+    # Samples come first: a mistake in them should not wait for the model's weights.
+    tokenizer = models.load_tokenizer(options.model, options.revision)
+    samples = _samples(options, tokenizer)
+    model, _ = models.load(options.model, options.revision, options.dtype)
+    table = evals.run(model, tokenizer, samples, settings, output=options.output)
+    summary = evals.summary(table)
+    if options.summary:
+        tables.write(summary.assign(**models.describe(model)), options.summary)
+    if options.suite == "needles":
+        grid = table.pivot_table("score", ["setting", "length"], "depth", sort=False)
+        print(grid.to_string(float_format="{:.2f}".format))
+    else:
+        print(summary.to_string(index=False, float_format="{:.4g}".format))
+
+
+def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
+    from ffd_lab import evals
+    from ffd_lab.hf import models
+
+    def given(*names: str) -> dict[str, Any]:
+        return {
+            name: getattr(options, name) for name in names if getattr(options, name) is not None
+        }
+
+    if options.suite == "fidelity":
+        texts = [(path.name, read_text(path, options.encoding)) for path in options.texts]
+        return [
+            evals.fidelity(tokenizer, text, name=name, **given("tokens", "steps"))[0]
+            for name, text in texts
+        ]
+    chat = not options.no_chat
+    if options.suite == "needles":
+        return evals.needle_grid(
+            tokenizer, chat=chat, **given("tokens", "depths", "samples", "seed", "essays")
+        )
+    if options.suite == "longbench":
+        if options.tokens is None:
+            options.tokens = models.window_of(options.model, options.revision)
+        return evals.longbench(
+            tokenizer, chat=chat, **given("tasks", "tokens", "samples", "folder", "prompts")
+        )
+    if options.folder:
+        return evals.ruler_files(tokenizer, **given("folder", "tasks", "samples"))
+    return evals.ruler(
+        tokenizer,
+        chat=chat,
+        **given("tasks", "tokens", "samples", "seed", "essays", "squad", "hotpotqa"),
+    )

@@ -1,0 +1,168 @@
+"""Run samples under dense attention and under each sparse setting, from one shared prefill."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any
+from zlib import crc32
+
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+import ffd_lab
+from ffd_lab._files import PathLike
+from ffd_lab.config import Config, check_config
+from ffd_lab.evals import metrics
+from ffd_lab.evals.journal import Journal
+from ffd_lab.evals.samples import Sample
+from ffd_lab.hf import enable, models
+
+DENSE = "dense"
+
+
+def run(
+    model: Any,
+    tokenizer: Any,
+    samples: Sequence[Sample],
+    settings: Mapping[str, Config],
+    *,
+    output: PathLike | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """A row for each sample under "dense" and under each of `settings`, with greedy decoding.
+
+    With `output`, each sample is written as it ends, and a second call goes on from that file.
+    """
+    samples = _check(model, samples, settings)
+    described = {name: asdict(config) for name, config in settings.items()}
+    header = {**models.describe(model), "weights": _weights(model), "settings": described}
+    journal = Journal(output, header | {"ffd_lab": ffd_lab.__version__})
+    waiting = [sample for sample in samples if not journal.has(sample)]
+    done = len(samples) - len(waiting)
+    for sample in tqdm(
+        waiting, "eval", len(samples), initial=done, unit="sample", disable=not progress
+    ):
+        journal.add(sample, _rows(model, tokenizer, sample, settings))
+    return journal.table(samples)
+
+
+@torch.inference_mode()
+def _rows(
+    model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Config]
+) -> list[dict[str, Any]]:
+    # The prompt's last token is held back, so that even the first answer token is a decode step's.
+    _, prefilled = models.feed(model, torch.tensor([sample.prompt[:-1]]), None)
+    rows, dense = [], None
+    for name, config in {DENSE: None, **settings}.items():
+        with enable(model, config) if config else _dense(model) as handle:
+            if sample.continuation:
+                log_probs = _follow(model, sample, deepcopy(prefilled))
+                dense = log_probs if dense is None else dense
+                row = _fidelity(log_probs, dense, sample)
+            else:
+                row = _answer(model, tokenizer, sample, deepcopy(prefilled))
+        read = (
+            {"kept": handle.kept_fraction, "traffic": handle.traffic}
+            if handle
+            else {"kept": 1.0, "traffic": 1.0}
+        )
+        rows.append({"setting": name, **row, **read})
+    return rows
+
+
+@contextmanager
+def _dense(model: Any) -> Iterator[None]:
+    """Dense attention on the stock cache. On a CPU its steps are faster than stock ones."""
+    every_layer = range(model.config.get_text_config().num_hidden_layers)
+    with enable(model, Config(), dense_layers=every_layer):
+        yield
+
+
+def _follow(model: Any, sample: Sample, cache: Any) -> torch.Tensor:
+    """Log-probabilities [steps, vocabulary], from a decode step for each token of the text."""
+    steps = []
+    for token in [sample.prompt[-1], *sample.continuation[:-1]]:
+        logits, cache = models.feed(model, torch.tensor([[token]]), cache)
+        steps.append(logits[0].float().log_softmax(dim=-1).cpu())
+    return torch.stack(steps)
+
+
+def _fidelity(log_probs: torch.Tensor, dense: torch.Tensor, sample: Sample) -> dict[str, Any]:
+    """Means over the steps, and each step's figures for confidence intervals."""
+    losses = -log_probs[torch.arange(len(dense)), list(sample.continuation)]
+    kl = (dense.exp() * (dense - log_probs).nan_to_num(0, posinf=torch.inf)).sum(dim=-1)
+    return {
+        "perplexity": losses.mean().exp().item(),
+        "kl": kl.mean().item(),
+        "top1": (log_probs.argmax(dim=-1) == dense.argmax(dim=-1)).float().mean().item(),
+        "losses": [round(loss, 5) for loss in losses.tolist()],
+    }
+
+
+def _answer(model: Any, tokenizer: Any, sample: Sample, cache: Any) -> dict[str, Any]:
+    ends = model.generation_config.eos_token_id
+    ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+    token, answer, text = sample.prompt[-1], [], ""
+    for _ in range(sample.max_new_tokens):
+        logits, cache = models.feed(model, torch.tensor([[token]]), cache)
+        if (token := int(logits.argmax())) in ends:
+            break
+        answer.append(token)
+        text = tokenizer.decode(answer, skip_special_tokens=True)
+        if _is_settled(sample, text):
+            break
+    return {"score": metrics.score(sample, text), "prediction": text}
+
+
+def _is_settled(sample: Sample, text: str) -> bool:
+    """Whether more tokens could no longer change the score."""
+    if sample.first_line_only:
+        return "\n" in text.lstrip("\n")
+    return sample.metric.endswith("_found") and metrics.score(sample, text) == 1
+
+
+def _check(model: Any, samples: Sequence[Sample], settings: Mapping[str, Config]) -> list[Sample]:
+    models.check_model(model)
+    if not isinstance(settings, Mapping) or not settings or DENSE in settings:
+        raise ValueError(
+            f"settings must map names other than {DENSE!r} to configs, got {settings!r}"
+        )
+    for config in settings.values():
+        check_config(config)
+    if model.config._attn_implementation == "ffd_lab":
+        raise ValueError("FFD is already enabled on this model: disable that run first")
+    if (
+        not isinstance(samples, Sequence)
+        or not samples
+        or not all(isinstance(s, Sample) for s in samples)
+    ):
+        raise ValueError(
+            "samples must be a list of Sample that is not empty, such as ruler(...) gives"
+        )
+    seen = set()
+    for sample in samples:
+        name = f"sample {sample.index} of {sample.task}"
+        if name in seen:
+            raise ValueError(f"there are two of {name}: give each text its own name")
+        seen.add(name)
+        if len(sample.prompt) < 2 or not (
+            sample.continuation or (sample.references and sample.max_new_tokens)
+        ):
+            raise ValueError(f"{name} needs two tokens of prompt, and a continuation or references")
+        try:
+            models.check_window(
+                model, len(sample.prompt) + max(len(sample.continuation), sample.max_new_tokens)
+            )
+        except ValueError as error:
+            raise ValueError(f"{name}, with its answer: {error}") from None
+    return list(samples)
+
+
+def _weights(model: Any) -> int:
+    """Tells models of one name apart, such as two checkpoints in a folder."""
+    glimpses = [
+        p.detach().flatten()[:16].float().cpu() for p in model.parameters() if not p.is_meta
+    ]
+    return crc32(torch.cat(glimpses).numpy().tobytes())
