@@ -43,6 +43,8 @@ def test_capture(tmp_path, real_model, capsys):
         ("overwrite the text", "capture m {0}/text.txt -o {0}/text.txt"),
         ("cannot load the model", "capture {0} {0}/text.txt -o {0}/out"),
         ("kept must be from 0 to 1", "bench --kept 5"),
+        ("not a table", "bench -o {0}/text.txt"),
+        ("not a table", "eval ruler m --summary {0}/text.txt"),
         ("delta", "bench --delta -1"),
         ("shape must be one of", "bench --shapes gpt"),
         ("no trace file", "bench --trace {0}/absent"),

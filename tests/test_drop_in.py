@@ -194,6 +194,8 @@ def test_it_warns_if_no_sparse_step_ran(options):
         ("soft-capped", "gemma2", {"attn_logit_softcapping": 5.0}, {}),
         ("sink logits", "gpt_oss", GQA | {"num_local_experts": 4}, {}),
         ("latent attention", "deepseek_v3", {"num_key_value_heads": 4, "intermediate_size": 8}, {}),
+        ("share keys", "gemma3_text", {"num_kv_shared_layers": 1}, {}),
+        ("changes its keys or values", "diffllama", GQA, {}),
         ("attention interface", "bloom", {}, {}),
         ("StaticCache", "llama", {}, {"cache_implementation": "static"}),
     ],
@@ -252,3 +254,45 @@ def test_a_pipeline_on_the_real_model_recalls_a_fact(real_model, example):
         answer = write(text, max_new_tokens=4, do_sample=False, return_full_text=False)
     assert answer[0]["generated_text"] == " purple walrus seventeen"
     assert run.kept_fraction < 0.8
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.2}),
+        ("phi3", {"sliding_window": 4096}),
+    ],
+)
+def test_other_layouts_decode_sparsely(family, changes):
+    model, ids = tiny(family, **changes), left_padded(prompt(50, seed=2)[0], prompt(30)[0])
+    stock = generate(model, ids)
+    with enable(model, ALL) as run:
+        assert_same(generate(model, ids), stock)
+    assert set(run.table().layer) == {0, 1}
+
+
+@torch.no_grad()
+def test_a_tree_of_drafts_is_refused():
+    model, ids, mask = tiny("llama"), prompt(30), torch.ones(1, 1, 3, 30, dtype=torch.bool).tril(27)
+    mask[0, 0, 2, 28] = False
+    options = {models.cache_argument(model): models.feed(model, ids[:, :27], None)[1]}
+    with pytest.raises(ValueError, match="not trees"), enable(model, ALL):
+        model(ids[:, 27:], attention_mask=mask, logits_to_keep=3, **options)
+
+
+def test_a_copy_of_an_enabled_model_is_dense_until_it_is_enabled():
+    model, ids = tiny("llama"), prompt(60)
+    stock = generate(model, ids)
+    with enable(model, SOME):
+        twin, sparse = copy.deepcopy(model), generate(model, ids)
+    assert_same(generate(twin, ids), stock, atol=1e-4)
+    with enable(twin, SOME):
+        assert_same(generate(twin, ids), sparse, atol=0)
+
+
+def test_autocast():
+    model, forced = tiny("llama"), {"suppress_tokens": list(range(99))}
+    with torch.autocast("cpu", torch.bfloat16):
+        stock = generate(model, prompt(40), 4, **forced)
+        with enable(model, ALL):
+            assert_same(generate(model, prompt(40), 4, **forced), stock, atol=0.25)

@@ -198,9 +198,10 @@ def test_files_that_ruler_wrote(tokenizer, tmp_path):
         30,
     )
     assert (old.index, old.references) == (1, ["a", "b"])
-    write_lines(tmp_path / "fwe.jsonl", line, line | {"outputs": "42"})
-    with pytest.raises(ValueError, match=r"fwe.jsonl, line 2: 'outputs' must be a list"):
-        evals.ruler_files(tokenizer, tmp_path)
+    for bad in ({"outputs": "42"}, {"outputs": [""]}, {"outputs": [None]}, {"input": "\ud83d"}):
+        write_lines(tmp_path / "fwe.jsonl", line, line | bad)
+        with pytest.raises(ValueError, match=rf"fwe.jsonl, line 2: '{next(iter(bad))}'"):
+            evals.ruler_files(tokenizer, tmp_path)
 
 
 def test_longbench(tokenizer, tmp_path, monkeypatch):

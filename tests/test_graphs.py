@@ -143,3 +143,9 @@ def test_a_models_whole_step(kernel, monkeypatch):
         assert cache.get_seq_length() == 34
         with pytest.raises(ValueError, match="room"):
             step(ids[:, 34:])
+        copy.deepcopy(cache).layers[0].cache.reserve(1000)
+        del step
+        step = run.cuda_graph(cache, 100)  # the cache is free to grow again
+        models.feed(model, ids[:, 34:], cache)
+        with pytest.raises(ValueError, match="cache has changed"):
+            step(ids[:, 34:])

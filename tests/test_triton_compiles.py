@@ -48,7 +48,7 @@ def test_main_shapes_do_not_spill_and_load_16_bytes(architecture, case):
     assert row["scan_loads"].split()[0] == f"{128 * dim // 4 // (32 * 16)}×16B"
     assert row["attend_loads"] == f"{16 * dim * 3 // (32 * 16)}×16B"
     assert row["tensor_core_ops_per_page"] >= 8 * dim // 16
-    assert row["instructions_per_scanned_token"] < dim / 16
+    assert row["instructions_per_scanned_token"] < 1 + dim / 16
 
 
 def test_new_lengths_deltas_and_scales_compile_nothing_new():

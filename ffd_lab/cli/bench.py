@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ffd_lab._files import check_writable
 from ffd_lab.cli import options as shared
+from ffd_lab.cli.options import check_table_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = shared.config(options)
-    if options.output:
-        check_writable(options.output)
+    check_table_output(options.output)
     from ffd_lab import traces
     from ffd_lab.bench import speed
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ffd_lab._files import check_writable, read_text
+from ffd_lab._files import read_text
 from ffd_lab.cli import options as shared
 
 
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config, text = shared.config(options), read_text(options.text, options.encoding)
-    if options.output and check_writable(options.output).resolve() == options.text.resolve():
-        raise ValueError(f"the output would overwrite the text, {options.text}")
+    shared.check_table_output(options.output)
     from ffd_lab import bench, tables
     from ffd_lab.hf import models
 

@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._checks import check_integer, check_memory
-from ffd_lab._files import check_writable
-from ffd_lab.cli.options import length, saving
+from ffd_lab.cli.options import check_table_output, length, saving
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     tokens = check_integer("tokens", options.tokens, low=4096)
     check_memory("cpu-check", 45_000 * tokens + 4e9)
-    if options.output:
-        check_writable(options.output)
+    check_table_output(options.output)
     from ffd_lab.bench import cpu_check
 
     rows = cpu_check.run(tokens, check_integer("rounds", options.rounds, low=1))

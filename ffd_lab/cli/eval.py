@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import add_model, length, setting
+from ffd_lab.cli.options import add_model, check_table_output, length, setting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = suite("ruler", "RULER's tasks")
     add("--tasks", nargs="+", help="default: the 11 that need no download")
-    add("--tokens", type=length, default=4096, help="of prompt and answer; default: 4K")
+    add("--tokens", type=length, help="of prompt and answer; default: 4K")
     add("--samples", type=int, help="for each task; default: 10, or all of --folder")
     add("--seed", type=int, default=0)
     add("--essays", help="a text file, RULER's JSON of essays, or 'hub'; default: bundled prose")
@@ -68,10 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     settings = {text: setting(text) for text in options.settings}
-    outputs = [check_writable(path).resolve() for path in (options.output, options.summary) if path]
-    inputs = [path.resolve() for path in getattr(options, "texts", ())]
-    if len(set(outputs) - set(inputs)) < len(outputs):
-        raise ValueError("--output and --summary must differ from each other and from the texts")
+    check_table_output(options.summary)
+    if options.output and check_writable(options.output).resolve() == (
+        options.summary and options.summary.resolve()
+    ):
+        raise ValueError("--output and --summary must be different files")
     from ffd_lab import evals, tables
     from ffd_lab.hf import models
 
@@ -117,6 +118,10 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
             tokenizer, chat=chat, **given("tasks", "tokens", "samples", "folder", "prompts")
         )
     if options.folder:
+        if options.tokens or options.essays:
+            raise ValueError(
+                "--tokens and --essays do not apply to the finished samples of --folder"
+            )
         return evals.ruler_files(tokenizer, **given("folder", "tasks", "samples"))
     return evals.ruler(
         tokenizer,

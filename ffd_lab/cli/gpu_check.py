@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._checks import check_number, require
-from ffd_lab._files import check_writable
 from ffd_lab.cli.bench import report
+from ffd_lab.cli.options import check_table_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require("gpu-check", "triton", "torch", "triton")
-    check_writable(options.output)
+    check_table_output(options.output)
     seconds = 60 * check_number("minutes", options.minutes, 0)
     import torch
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._checks import require
-from ffd_lab._files import check_writable
+from ffd_lab.cli.options import check_table_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require("gpu-report", "triton", "torch", "triton")
-    if options.output:
-        check_writable(options.output)
+    check_table_output(options.output)
     from ffd_lab import tables
     from ffd_lab.bench.gpu_report import report
 

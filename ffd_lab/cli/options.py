@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ffd_lab._files import check_writable
 from ffd_lab.config import PRESETS, Config
 
 
@@ -40,6 +41,16 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def config(options: argparse.Namespace) -> Config:
     return Config.preset(options.preset, options.delta)
+
+
+def check_table_output(path: Path | None) -> None:
+    """A table may replace an earlier table, and nothing else."""
+    if path and check_writable(path).exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if b"format_version" not in file.readline(1 << 16):
+                raise ValueError(
+                    f"{path} exists and is not a table of ffd_lab: choose another name"
+                )
 
 
 def saving(rows: Iterable[dict[str, Any]], output: Path | None) -> Iterator[dict[str, Any]]:

@@ -131,8 +131,6 @@ def _check(model: Any, samples: Sequence[Sample], settings: Mapping[str, Config]
         )
     for config in settings.values():
         check_config(config)
-    if model.config._attn_implementation == "ffd_lab":
-        raise ValueError("FFD is already enabled on this model: disable that run first")
     if (
         not isinstance(samples, Sequence)
         or not samples

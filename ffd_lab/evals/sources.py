@@ -103,10 +103,20 @@ def hotpotqa(source: PathLike) -> Corpus:
 def field(place: str, record: dict[str, Any], name: str, kind: type) -> Any:
     """A field of a line in a data file: a string, or a list of them that is not empty."""
     value = record.get(name)
-    if not isinstance(value, kind) or (kind is list and not value):
-        expected = "a string" if kind is str else "a list that is not empty"
-        raise ValueError(f"{place}: {name!r} must be {expected}, got {value!r:.60}")
-    return [str(item) for item in value] if isinstance(value, list) else value
+    if kind is list:
+        fine = isinstance(value, list) and all(
+            type(x) in (str, int) and str(x).strip() for x in value
+        )
+        if not (fine and value):
+            raise ValueError(
+                f"{place}: {name!r} must be a list of texts, none empty, got {value!r:.60}"
+            )
+        return [str(item) for item in value]
+    if not isinstance(value, str):
+        raise ValueError(f"{place}: {name!r} must be a string, got {value!r:.60}")
+    if half := re.search("[\ud800-\udfff]", value):
+        raise ValueError(f"{place}: {name!r} holds half of a character, {half[0]!r}")
+    return value
 
 
 def _hub_rows(name: str) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 Prefill runs on the stock cache, untouched. A layer is packed when its first decode step comes.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ffd_lab import _arrays
@@ -41,6 +42,7 @@ class SparseAttention:
     config: Config
     backend: str
     deltas: Mapping[int, Delta]  # by layer; a layer that is absent stays dense
+    longest: float  # the most tokens that the model takes
     usage: Usage = field(default_factory=Usage)
 
     def __call__(
@@ -66,12 +68,12 @@ class SparseAttention:
         past = k.layer.positions if packed else k.shape[2] - count
         # Logits beyond a prompt's last are a draft's. Each of its tokens takes its own step.
         prompt = 0 if past and count in (1, predicting) else max(1, count - max(1, predicting) + 1)
-        if not packed and (prompt == count or not self._packs(cache, index, k, options)):
+        if not packed and (prompt == count or not self._packs(cache, index, k, v, options)):
             return dense(q, k, v, mask)
 
         real, outputs = _real_tokens(mask, len(q)), []
         if packed:
-            layer, k, v = k.layer, k.k, k.v
+            layer, k, v = k.take()
             self._check_layer(index, layer, real, q)
         else:
             layer = PackedLayer(KVCache(self.config, self.backend))
@@ -107,12 +109,24 @@ class SparseAttention:
             self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, result)
         return result.output[:, None]
 
-    def _packs(self, cache: Any, index: Any, k: torch.Tensor, options: dict[str, Any]) -> bool:
-        """Sliding-window layers stay stock, as do layers that read another's keys."""
-        if cache is None or index not in self.deltas or options.get("sliding_window"):
+    def _packs(self, cache: Any, index: Any, k: Any, v: Any, options: dict[str, Any]) -> bool:
+        """Sliding-window layers stay stock, unless the model can never outgrow their window."""
+        if cache is None or index not in self.deltas or index >= len(cache.layers):
             return False
-        layer: Any = cache.layers[index] if index < len(cache.layers) else None
-        return type(layer) is DynamicLayer and getattr(layer, "keys", None) is k
+        layer = cache.layers[index]
+        window = options.get("sliding_window") or getattr(layer, "sliding_window", None) or math.inf
+        if window < self.longest or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            return False
+        for given, stored in ((k, layer.keys), (v, layer.values)):
+            if stored is None or (given.data_ptr(), given.shape) != (
+                stored.data_ptr(),
+                stored.shape,
+            ):
+                raise ValueError(
+                    f"layer {index} changes its keys or values between the cache and attention, "
+                    "which is not supported"
+                )
+        return True
 
     def _check_layer(self, index: Any, layer: PackedLayer, real: Any, q: torch.Tensor) -> None:
         if not _arrays.in_graph_capture(q):
@@ -129,7 +143,14 @@ def _real_tokens(mask: Any, batch: int) -> torch.Tensor | None:
         return None
     if mask.dtype != torch.bool or mask.shape[1] != 1:
         raise ValueError("FFD takes padding masks only, not additive masks or masks by head")
-    return mask[:, 0, -1].expand(batch, -1)
+    real, (count, positions) = mask[:, 0, -1], mask.shape[2:]
+    if count > 1:
+        causal = torch.ones_like(mask[0, 0]).tril(positions - count)
+        if not torch.equal(mask[:, 0], real[:, None] & causal):
+            raise ValueError(
+                "FFD takes causal masks with padding only, not trees or other patterns"
+            )
+    return real.expand(batch, -1)
 
 
 def _first(real: torch.Tensor | None, positions: int) -> torch.Tensor | None:

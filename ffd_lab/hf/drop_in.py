@@ -1,10 +1,12 @@
 """Switch a loaded model to FFD, and back."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakSet
 
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NAME = "ffd_lab"
+_enabled: WeakSet[Any] = WeakSet()
 # transformers does not give the attention function the cache, so a hook on the model binds it.
 _attention: ContextVar[Any] = ContextVar("attention", default=sdpa_attention_forward)
 _predicting: ContextVar[int] = ContextVar("predicting", default=1)
@@ -47,13 +50,16 @@ def enable(
     """
     models.check_model(model)
     KVCache(config, backend)  # checks both
-    if model.config._attn_implementation == _NAME:
+    if model in _enabled:
         raise ValueError("FFD is already enabled on this model: disable that run first")
     sizes = model.config.get_text_config()
     if getattr(sizes, "attn_logit_softcapping", None):
         raise ValueError(
             "this model uses soft-capped scores (attn_logit_softcapping), which is not supported"
         )
+    if getattr(sizes, "num_kv_shared_layers", None):
+        raise ValueError("this model has layers that share keys and values, which is not supported")
+    longest = getattr(sizes, "max_position_embeddings", None) or math.inf
     deltas = _deltas(
         config.delta if delta is None else delta,
         config,
@@ -63,7 +69,7 @@ def enable(
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
         for layer in set(check_integers("dense_layers", dense_layers, 0, len(deltas) - 1)):
             del deltas[layer]
-    return Run(model, SparseAttention(config, backend, deltas))
+    return Run(model, SparseAttention(config, backend, deltas, longest))
 
 
 class Run:
@@ -77,12 +83,17 @@ class Run:
             if getattr(model.config, name, None) is not None
         }
         model.set_attn_implementation(_NAME)
-        decoder = model.base_model
-        self._hooks = [
-            model.register_forward_pre_hook(_note_logits, with_kwargs=True),
-            decoder.register_forward_pre_hook(self._bind, with_kwargs=True),
-            decoder.register_forward_hook(self._unbind, always_call=True),
-        ]
+        _enabled.add(model)
+        decoders = {model.base_model, model.get_decoder()}  # models differ in which they call
+
+        def bind(module: Any, arguments: tuple, options: dict[str, Any]) -> None:
+            if module in decoders:  # a deep copy of the model has this hook too, and stays dense
+                self._bind(arguments, options)
+
+        self._hooks = [model.register_forward_pre_hook(_note_logits, with_kwargs=True)]
+        for decoder in decoders:
+            self._hooks.append(decoder.register_forward_pre_hook(bind, with_kwargs=True))
+            self._hooks.append(decoder.register_forward_hook(_unbind, always_call=True))
         self._graphed = False
 
     def disable(self) -> None:
@@ -157,20 +168,22 @@ class Run:
         for hook in hooks:
             hook.remove()
         if hooks:
+            _enabled.discard(self._model)
             original = self._original
             self._model.set_attn_implementation(original if len(original) > 1 else original[""])
         return bool(hooks)
 
-    def _bind(self, module: Any, arguments: tuple, options: dict[str, Any]) -> None:
+    def _bind(self, arguments: tuple, options: dict[str, Any]) -> None:
         cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
         if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
             kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
             raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")
         _attention.set(partial(self._attention, cache, _predicting.get()))
 
-    def _unbind(self, *_: Any) -> None:
-        _attention.set(sdpa_attention_forward)
-        _predicting.set(1)
+
+def _unbind(*_: Any) -> None:
+    _attention.set(sdpa_attention_forward)
+    _predicting.set(1)
 
 
 def _note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A model's whole decode step as one CUDA graph."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,10 @@ from ffd_lab.hf.layer import PackedLayer
 
 
 class GraphStep:
-    """Call it with token ids [B, 1] for the next logits [B, vocabulary], which it then reuses."""
+    """Call it with token ids [B, 1] for the next logits [B, vocabulary], which it then reuses.
+
+    While it exists, the cache can neither grow past the room given nor be reordered.
+    """
 
     def __init__(self, model: Any, cache: Any, tokens: int) -> None:
         self._layers = list(getattr(cache, "layers", ()))
@@ -19,11 +23,17 @@ class GraphStep:
                 "a CUDA graph needs every layer of the cache packed: take one decode step first, "
                 "in a model with no dense or sliding-window layer"
             )
+        if models.rope_follows_length(model):
+            raise ValueError(
+                "dynamic RoPE and LongRoPE read the length on the host, so cannot be captured"
+            )
         lengths = self._layers[0].cache.lengths
         models.check_window(model, max(lengths) + tokens)
         for layer in self._layers:
             layer.cache.reserve(max(lengths) + tokens)
-        self._left = tokens
+        self._left, self._next = tokens, self._layers[0].positions
+        for layer in self._layers:
+            weakref.finalize(self, layer.cache._started("capture").leave_graph).atexit = False
         self._positions = torch.tensor(lengths, device=model.device)[:, None]
         self._ids = torch.zeros_like(self._positions)
         before = [(layer.positions, layer.real) for layer in self._layers]
@@ -46,9 +56,13 @@ class GraphStep:
             )
         if self._left == 0:
             raise ValueError("the graph has taken all the steps that it was given room for")
+        if self._layers[0].positions != self._next:
+            raise ValueError(
+                "the cache has changed since the graph's last step: capture a new graph"
+            )
         self._ids.copy_(input_ids)
         self._replay()
-        self._left -= 1
+        self._left, self._next = self._left - 1, self._next + 1
         real = self._layers[0].real
         real = None if real is None else torch.nn.functional.pad(real, (0, 1), value=True)
         for layer in self._layers:

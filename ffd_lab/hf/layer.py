@@ -32,7 +32,7 @@ class PackedLayer(CacheLayerMixin):
 
     def append(self, k: torch.Tensor, v: torch.Tensor, real: torch.Tensor | None) -> None:
         """Add k, v [B, Hkv, n, D]. `real` is bool [B, positions + n], or None if all are."""
-        count = k.shape[2]
+        count, v = k.shape[2], v.to(k.dtype)  # they differ under autocast
         if real is None or (new := real[:, real.shape[1] - count :]).all():
             self.cache.append(k, v)
         else:
@@ -119,7 +119,12 @@ class NewTokens:
     """What `update` hands to the attention function. Any other reader gets an error."""
 
     def __init__(self, layer: PackedLayer, k: torch.Tensor, v: torch.Tensor) -> None:
-        self.layer, self.k, self.v = layer, k, v
+        self.layer, self._tokens = layer, [(k, v)]
+
+    def take(self) -> tuple[PackedLayer, torch.Tensor, torch.Tensor]:
+        if not self._tokens:
+            raise ValueError("layers that share keys and values are not supported")
+        return self.layer, *self._tokens.pop()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -93,8 +93,19 @@ def check_plain_attention(module: Any, options: dict[str, Any]) -> None:
             raise ValueError(f"{type(module).__name__} uses {what}, which is not supported{advice}")
 
 
+def rope_follows_length(model: Any) -> bool:
+    """Whether RoPE's frequencies depend on the length of the sequence."""
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+    return "longrope" in rope or "dynamic" in rope
+
+
 def register_attention(name: str, function: Callable[..., Any]) -> None:
-    transformers.AttentionInterface.register(name, function)
+    def attention(
+        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+    ) -> Any:
+        return function(module, query, key, value, attention_mask, **options)
+
+    transformers.AttentionInterface.register(name, attention)
     AttentionMaskInterface.register(name, sdpa_mask)  # else a padded batch gets no mask at all
 
 

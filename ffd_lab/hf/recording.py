@@ -191,7 +191,7 @@ def _chunk(model: Any, prompt: int, length: int) -> int:
         raise ValueError(
             f"LongRoPE changes all keys after {switch:,} tokens: do not generate past that"
         )
-    return prompt if "longrope" in str(rope) or "dynamic" in str(rope) else _CHUNK
+    return prompt if models.rope_follows_length(model) else _CHUNK
 
 
 def _token_ids(model: Any, text: Any, tokenizer: Any) -> list[int]:

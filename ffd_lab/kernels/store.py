@@ -76,6 +76,9 @@ class Store(ABC):
         """`lengths`, brought up to date if a device may have appended by itself."""
         return self.lengths
 
+    def leave_graph(self) -> None:  # noqa: B027
+        """Note that no CUDA graph uses the arrays any more."""
+
     def read(self, sequence: int, first_page: int = 0) -> tuple[Pages, np.ndarray, np.ndarray]:
         """One sequence unpacked: its pages, tail keys [Hkv, tail, D] and values [Hkv, T, D]."""
         length, dim = self.current_lengths()[sequence], self.head_dim

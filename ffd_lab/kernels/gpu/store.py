@@ -43,6 +43,12 @@ class TritonStore(Store):
             self.lengths = self.tensors.lengths.tolist()
         return self.lengths
 
+    def leave_graph(self) -> None:
+        self._in_a_graph = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_in_a_graph": False}  # a copy is free to move
+
     def append(self, k: Array, v: Array, counts: list[int]) -> None:
         capturing = _arrays.in_graph_capture(self.tensors.lengths)
         tokens, ragged = max(counts), None
@@ -166,7 +172,7 @@ class TritonStore(Store):
         if self._in_a_graph or _arrays.in_graph_capture(self.tensors.lengths):
             raise ValueError(
                 "the cache is full, and cannot move while a CUDA graph uses it: "
-                "call cache.reserve(tokens) before capturing"
+                "reserve more tokens before capturing, or go on with a deep copy"
             )
         for name in _PAGED:
             old = getattr(self.tensors, name)
