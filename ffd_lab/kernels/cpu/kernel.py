@@ -341,8 +341,8 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
         threshold = np.empty(shape[1:], np.float32)
         peak, total = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.float32)
         partial = aligned_zeros(splits * rows * channels).reshape((*shape, channels))
-        for phase in range(2):
-            if splits == 1:
+        for phase in range(2):  # the ends, then the pages
+            if splits == 1:  # prange would wake every thread
                 run_split(
                     Cache(*fields),
                     phase == 0,
@@ -370,7 +370,7 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
                         kept,
                     )
         merge(peak, total, partial, output)
-        return fingerprint
+        return fingerprint  # only so that the closure holds it
 
     only_prange = dict.fromkeys(
         ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"),

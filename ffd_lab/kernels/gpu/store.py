@@ -66,14 +66,7 @@ class TritonStore(Store):
             self.shape().constants,
             enable_fp_fusion=False,
         )
-        self.device.launch(
-            append.advance_kernel,
-            (self.batch,),
-            cache,
-            ragged,
-            tokens,
-            num_warps=1,
-        )
+        self.device.launch(append.advance_kernel, (self.batch,), cache, ragged, tokens, num_warps=1)
         if capturing:  # nothing has run yet
             self._in_a_graph = self._graph_appends = True
         else:
@@ -95,12 +88,7 @@ class TritonStore(Store):
 
         cache, query, launch = self._cache(), self._argument(q), self.device.launch
         ends = cache, query, scale, maxima, parts, count, shape.constants
-        launch(
-            kernel.ends_kernel,
-            (rows, 3 * shape.tiles),
-            *ends,
-            num_warps=warps,
-        )
+        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps)
         fused = (
             cache,
             query,
