@@ -1,4 +1,4 @@
-"""The settings of the method, and its three presets."""
+"""The settings of the method, and its presets."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 from ffd_lab._checks import check_choice, check_delta, check_integer
 
-PRESETS = ("centered", "paper", "released")
+PRESETS = ("centered", "lean", "paper", "released")
+_PSEUDO_MAXIMA = ("scan", "refined", "recent", "true")
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,9 @@ class Config:
         residual: How the rest of a key is stored: "fp8" (e4m3), "int8" or "none".
         page_size: Tokens quantized together, a power of two.
         block_size: Tokens kept or skipped together, a power of two. By default a whole page.
-        pseudo_max: The best "scan" score of the first and last sealed page, the best "refined"
-            score of those pages and the tail, or the "true" maximum: the best refined score of
+        pseudo_max: The best "scan" score of the first and last sealed page; the best "refined"
+            score of those pages and the tail; the log-sum-exp of the "recent" refined scores, of
+            the last sealed page and the tail; or the "true" maximum: the best refined score of
             all tokens, which takes a full pass and serves only as an ablation.
         sink_tokens: Blocks that hold any of the first this many tokens are always kept.
         keep_last_page: Whether the last sealed page is always kept.
@@ -35,7 +37,7 @@ class Config:
     residual: Literal["fp8", "int8", "none"] = "fp8"
     page_size: int = 128
     block_size: int = None  # type: ignore[assignment]  # an int once constructed
-    pseudo_max: Literal["scan", "refined", "true"] = "scan"
+    pseudo_max: Literal["scan", "refined", "recent", "true"] = "scan"
     sink_tokens: int = 0
     keep_last_page: bool = False
     compensate: bool = False
@@ -50,7 +52,7 @@ class Config:
             "residual": check_choice("residual", self.residual, ("fp8", "int8", "none")),
             "page_size": page_size,
             "block_size": _check_power_of_two("block_size", block_size),
-            "pseudo_max": check_choice("pseudo_max", self.pseudo_max, ("scan", "refined", "true")),
+            "pseudo_max": check_choice("pseudo_max", self.pseudo_max, _PSEUDO_MAXIMA),
             "sink_tokens": check_integer("sink_tokens", self.sink_tokens, low=0),
             "keep_last_page": check_choice("keep_last_page", self.keep_last_page, (False, True)),
             "compensate": check_choice("compensate", self.compensate, (False, True)),
@@ -88,6 +90,19 @@ class Config:
             "keep_last_page": True,
         }
         return cls(delta, **(choices | changes))
+
+    @classmethod
+    def lean(cls, delta: float = 5.0, **changes: Any) -> Self:
+        """`centered`, for the fewest bytes: single tokens, compensation, and a cut that ignores
+        the sink."""
+        choices: dict[str, Any] = {
+            "block_size": 1,
+            "pseudo_max": "recent",
+            "sink_tokens": 4,
+            "keep_last_page": False,
+            "compensate": True,
+        }
+        return cls.centered(delta, **(choices | changes))
 
     @classmethod
     def preset(cls, name: str, delta: float = 5.0, **changes: Any) -> Self:

@@ -79,10 +79,16 @@ def check_agreement(backend, q, k, v, config, scale=None, cache=None):
     above = above.reshape(*k.shape[:2], q.shape[1] // k.shape[1], above.shape[-1]).max(axis=2)
     assert np.all(np.abs(above[kept != expected.kept]) <= margin)
 
-    truth, _ = reference.sparse_attention(expected._scores, kept, wide(v), config)
+    truth, mass = reference.sparse_attention(expected._scores, kept, wide(v), config)
     rounding = float(ml_dtypes.finfo(_arrays.to_numpy(q).dtype).eps)
     tolerance = (rounding + margin / 4) * np.abs(wide(v)).max()
     np.testing.assert_allclose(wide(result.output), truth.reshape(q.shape), rtol=0, atol=tolerance)
+    if config.compensate:
+        np.testing.assert_allclose(
+            wide(result.skipped_mass), mass.reshape(q.shape[:2]), atol=margin
+        )
+    else:
+        assert result.skipped_mass is None
     return result
 
 
@@ -103,3 +109,14 @@ def python(*arguments, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def small_trace(tokens=300, layers=2, steps=3, seed=0):
+    """Two KV heads with two query heads each, and a history."""
+    made = [peaked(tokens, kv_heads=2, group=2, dim=16, seed=seed + n) for n in range(layers)]
+    rng = np.random.default_rng(seed)
+    q = {n: x[0] + 0.3 * rng.normal(size=(steps, 4, 16)) for n, x in enumerate(made)}
+    k, v = ({n: x[i][0] for n, x in enumerate(made)} for i in (1, 2))
+    history = {n: rng.random((steps, 2, tokens)) for n in q}
+    positions = [tokens - 1 - 37 * step for step in reversed(range(steps))]
+    return ffd.traces.from_arrays(q, k, v, positions=positions, history=history)

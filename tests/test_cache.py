@@ -64,7 +64,7 @@ def test_the_cache_is_really_packed(backend):
     assert cache.nbytes == 2 * per_page + 5 * 32 * 4
     store = cache._store
     arrays = (
-        store.tensors[:5]
+        store.tensors[:6]
         if backend.name == "triton"
         else [store.tail, *(x.array for x in store.paged.values())]
     )

@@ -1,5 +1,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ LACKING = {
     "pseudo_max='true'": Config(pseudo_max="true"),
     "pseudo_max='refined'": Config(pseudo_max="refined"),
     "page_size=8": Config(page_size=8),
-    "compensate": Config.centered(compensate=True),
+    "pseudo_max='recent'": Config.lean(sink_tokens=0),
 }
 
 
@@ -66,13 +67,16 @@ def test_a_setting_that_a_kernel_lacks(setting):
     np.testing.assert_allclose(ffd.decode(q, cache).output, expected.output, atol=1e-6)
 
 
-def test_the_estimate_of_skipped_mass_follows_the_truth(example):
-    config, estimates, truths = Config.centered(compensate=True), [], []
-    for layer in example.layers:
-        q, k, v = example.inputs(layer)
-        estimates += [ffd.decode(q, KVCache.from_arrays(k, v, config, "reference")).skipped_mass]
-        truths += [example.explain(config, layer).skipped_mass]
-    assert np.corrcoef(np.ravel(estimates), np.ravel(truths))[0, 1] > 0.8
+@pytest.mark.parametrize(
+    ("config", "least"), [(Config.lean(), 0.9), (Config.centered(compensate=True), 0.88)]
+)
+def test_the_estimate_of_skipped_mass_follows_the_truth(example, config, least):
+    estimates, truths = [], []
+    for layer, step in product(example.layers, range(8)):
+        q, k, v = example.inputs(layer, step)
+        estimates += [ffd.decode(q, KVCache.from_arrays(k, v, config)).skipped_mass]
+        truths += [example.explain(config, layer, step).skipped_mass]
+    assert np.corrcoef(np.ravel(estimates), np.ravel(truths))[0, 1] > least
 
 
 def test_auto_is_the_cpu_kernel_for_host_arrays():

@@ -1,6 +1,8 @@
 """The kernels against the reference and against dense attention, on what breaks decode kernels."""
 
 import math
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,10 +13,10 @@ from ffd_lab import Config
 from ffd_lab.reference.explain import relative_error
 
 PRESETS = {"paper": Config.paper(3), "released": Config.released(5), "centered": Config.centered(5)}
+PRESETS["lean"] = Config.lean(0.5)
 presets = pytest.mark.parametrize("config", PRESETS.values(), ids=PRESETS)
-both_kinds = pytest.mark.parametrize(
-    "config", [PRESETS["paper"], PRESETS["centered"]], ids=["paper", "centered"]
-)
+KINDS = {name: PRESETS[name] for name in ("paper", "centered", "lean")}
+each_kind = pytest.mark.parametrize("config", KINDS.values(), ids=KINDS)
 
 
 @presets
@@ -35,6 +37,11 @@ def test_presets_bits_and_dtypes(kernel, config, bits, dtype):
         Config.centered(bits=1, residual="fp8"),
         Config.centered(page_size=16, residual="none"),
         Config.centered(page_size=256, pseudo_max="scan", sink_tokens=0),
+        Config.centered(compensate=True),
+        Config.centered(compensate=True, block_size=64, bits=1),
+        Config.lean(0, page_size=16, block_size=2, residual="none"),
+        Config.lean(0, page_size=256, bits=4, compensate=False),
+        Config.paper(2, compensate=True),
         Config.paper(2, page_size=32, block_size=8, residual="int8"),
         Config.paper(2, page_size=64, block_size=32, bits=4),
     ],
@@ -50,13 +57,13 @@ def test_group_sizes(kernel, group):
 
 
 @pytest.mark.parametrize("dim", [5, 32, 72, 80, 96, 128, 256])
-@both_kinds
+@each_kind
 def test_head_sizes(kernel, dim, config):
     check_agreement(kernel, *peaked(390, dim=dim, dtype="float16"), config)
 
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 129, 256])
-@both_kinds
+@each_kind
 def test_lengths_around_a_page(backend, tokens, config):
     q, k, v = peaked(tokens)
     result = check_agreement(backend, q, k, v, config)
@@ -65,22 +72,22 @@ def test_lengths_around_a_page(backend, tokens, config):
         assert (result.kept.shape[-1], result.kept_fraction, result.traffic) == (0, 1, 1)
 
 
-@both_kinds
+@each_kind
 def test_constant_and_zero_channels(backend, config):
     q, k, v = peaked(400)
     k[..., :8], k[..., 8:16], k[..., 128:256, :] = 0, 3.3, 0
     check_agreement(backend, q, k, v, config)
 
 
-@both_kinds
+@each_kind
 def test_all_zeros(backend, config):
     q, k, v = peaked(300)
     for inputs in ((q * 0, k, v), (q, k * 0, v)):
-        output = check_agreement(backend, *inputs, config).output
+        output = check_agreement(backend, *inputs, replace(config, delta=6)).output
         np.testing.assert_allclose(wide(output), dense(*inputs), atol=1e-5)
 
 
-@both_kinds
+@each_kind
 @pytest.mark.parametrize("bits", [2, 4])
 def test_channel_offsets_near_1000(kernel, config, bits):
     q, k, v = peaked(400, dim=128)
@@ -104,7 +111,7 @@ def test_integer_sums_do_not_overflow(kernel):
         check_agreement(kernel, q, k, v, Config.paper(bits=bits))
 
 
-@both_kinds
+@each_kind
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_in_the_hundreds(kernel, config, sign):
     q, k, v = peaked(400, group=1)
@@ -117,7 +124,7 @@ def test_scores_in_the_hundreds(kernel, config, sign):
 def test_the_largest_inputs_stay_finite(backend):
     q, k, v = peaked(300)
     q, k, v = np.sign(q) * 32000, np.sign(k) * 32000, v * 1e28
-    for config in (Config.paper(bits=1), Config.centered()):
+    for config in (Config.paper(bits=1), Config.centered(), Config.lean()):
         assert np.isfinite(
             wide(ffd.decode(backend.put(q), backend.cache(k, v, config)).output)
         ).all()
@@ -130,7 +137,7 @@ def test_splits_that_keep_nothing(kernel):
     assert np.flatnonzero(wide(result.kept)).tolist() == [0]
 
 
-@both_kinds
+@each_kind
 def test_non_contiguous_inputs(backend, config):
     q, k, v = peaked(300, batch=2, kv_heads=2, dim=32)
     tokens_first = np.ascontiguousarray(k.swapaxes(1, 2)).swapaxes(1, 2)
@@ -138,7 +145,7 @@ def test_non_contiguous_inputs(backend, config):
     check_agreement(backend, np.asfortranarray(q), tokens_first, spaced[:, ::-1], config)
 
 
-@both_kinds
+@each_kind
 def test_each_sequence_of_a_ragged_batch_gives_what_it_gives_alone(backend, config):
     lengths = [400, 1, 256, 130]
     q, k, v = peaked(400, batch=4, kv_heads=2, group=2, dim=32)
@@ -192,13 +199,13 @@ def test_random_cases(kernel):
     for seed in range(6 if kernel.where != "cpu" else 150):
         page = 2 ** int(rng.integers(4, 9))
         config = Config.preset(
-            str(rng.choice(["paper", "centered"])),
+            str(rng.choice(["paper", "centered", "lean"])),
             float(rng.uniform(0, 8)),
             bits=int(rng.choice([1, 2, 4])),
             residual=str(rng.choice(["fp8", "int8", "none"])),
             page_size=page,
             block_size=min(page, 2 ** int(rng.integers(9))),
-            sink_tokens=int(rng.integers(40)),
+            sink_tokens=int(rng.integers(1, 40)),
         )
         sizes = dict(
             zip(
@@ -252,3 +259,16 @@ def test_delta_by_query_head(backend):
     np.testing.assert_array_equal(
         wide(ffd.decode(backend.put(q), backend.cache(k, v, config), delta=deltas).kept), expected
     )
+
+
+def test_mean_values_follow_appends_crops_and_reorders(kernel):
+    config = Config.lean(0, page_size=16)
+    q, k, v = peaked(700, batch=2, group=2, dim=16)
+    v += np.arange(700)[:, None] // 16 % 5  # so that a stale mean shows
+    cache = kernel.cache(k[::-1, :, :21], v[::-1, :, :21], config)
+    cache.append(kernel.put(k[:, :, :30]), kernel.put(v[:, :, :30] + 9))
+    cache.crop(35)
+    cache.reorder([1, 0])
+    for start, stop in pairwise([16, 23, 31, 32, 40, 700]):
+        cache.append(kernel.put(k[:, :, start:stop]), kernel.put(v[:, :, start:stop]))
+    assert wide(check_agreement(kernel, q, k, v, config, cache=cache).skipped_mass).min() > 0

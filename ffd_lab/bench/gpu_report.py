@@ -19,6 +19,7 @@ CASES = [
     ("llama-8b", "centered", "float16"),
     ("llama-8b", "paper", "bfloat16"),
     ("smollm2", "centered", "bfloat16"),
+    ("llama-8b", "lean", "float16"),
 ]
 
 

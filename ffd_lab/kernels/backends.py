@@ -24,13 +24,11 @@ def missing_setting(backend: str, config: Config, head_dim: int = 1) -> str | No
     """The first setting that a back end lacks, in words."""
     if backend not in _LARGEST_PAGE:
         return None
-    if config.compensate:
-        return "compensate=True"
     if config.pseudo_max == "true":
         return "pseudo_max='true'"
-    if config.pseudo_max == "refined" and not (config.sink_tokens or config.keep_last_page):
+    if config.pseudo_max != "scan" and not (config.sink_tokens or config.keep_last_page):
         # Every block could then fall short, and only a second pass could find the best one.
-        return "pseudo_max='refined' with neither sink_tokens nor keep_last_page"
+        return f"pseudo_max={config.pseudo_max!r} with neither sink_tokens nor keep_last_page"
     if config.bits == 8:
         return "bits=8"
     if not 16 <= config.page_size <= _LARGEST_PAGE[backend]:

@@ -27,6 +27,7 @@ class HostStore(Store):
             "statistics": GrowingArray(shapes["statistics"], np.float16),
             "residual": GrowingArray(shapes["residual"], np.uint8),
             "v": GrowingArray(shapes["v"], FLOATS[dtype]),
+            "means": GrowingArray(shapes["means"], FLOATS[dtype]),
         }
         self.tail = np.zeros(shapes["v"], FLOATS[dtype])
 
@@ -113,6 +114,9 @@ class HostStore(Store):
             packed["residual"] = pages.residual.view(np.uint8)
         for name, array in packed.items():
             self.paged[name].array[where] = np.moveaxis(array, 2, 0)
+        if self.config.compensate:
+            values = self.paged["v"].array[where].astype(np.float32)
+            self.paged["means"].array[where] = values.mean(axis=-2, keepdims=True)
 
     def _pack(self, codes: np.ndarray) -> np.ndarray:
         bits = self.config.bits

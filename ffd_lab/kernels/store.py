@@ -33,6 +33,7 @@ class Store(ABC):
         statistics  [pages, B, Hkv, 1 or 2, C]      float16: the step, then the center if any
         residual    [pages, B, Hkv, page_size, C]   bytes; no channels if there is no residual
         v           [pages, B, Hkv, page_size, C]   the tail's values are in the open page
+        means       [pages, B, Hkv, 1, C]           of a page's values; no channels unless needed
         tail        [B, Hkv, page_size, C]          the tail's keys
     """
 
@@ -53,6 +54,7 @@ class Store(ABC):
             "statistics": (*heads, 1 + (config.quantizer == "centered"), self.channels),
             "residual": (*heads, config.page_size, residual_channels),
             "v": (*heads, config.page_size, self.channels),
+            "means": (*heads, 1, self.channels * config.compensate),
         }
 
     def bytes_for(self, pages: int, tail_tokens: int) -> int:
@@ -60,7 +62,7 @@ class Store(ABC):
         shapes, size = self.page_shapes(), FLOATS[self.dtype].itemsize
         per_token = self.channels * self.config.bits // 8 + shapes["residual"][-1]
         per_page = self.config.page_size * (per_token + self.channels * size)
-        per_page += 2 * shapes["statistics"][-2] * self.channels
+        per_page += 2 * shapes["statistics"][-2] * self.channels + shapes["means"][-1] * size
         return self.kv_heads * (pages * per_page + tail_tokens * 2 * self.channels * size)
 
     def reserve(self, tokens: int) -> None:

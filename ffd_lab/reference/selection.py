@@ -27,8 +27,12 @@ def score(q: np.ndarray, pages: Pages, tail: np.ndarray, config: Config) -> Scor
 
 
 def pseudo_max(scores: Scores, config: Config) -> np.ndarray:
-    """A cheap stand-in for each query head's best score, from both ends of the text: [..., G]."""
+    """A cheap stand-in for each query head's best score, from the ends of the text: [..., G]."""
     page = config.page_size
+    if config.pseudo_max == "recent":
+        # A sink scores high but adds little to the output, so it is a poor mark for the rest.
+        recent = np.concatenate([scores.refined[..., -page:], scores.tail], axis=-1)
+        return np.logaddexp.reduce(recent, axis=-1, initial=-np.inf)
     if config.pseudo_max == "scan":
         seen = [scores.scan[..., :page], scores.scan[..., -page:]]
     elif config.pseudo_max == "refined":

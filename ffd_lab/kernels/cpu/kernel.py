@@ -2,7 +2,7 @@
 
 The scan multiplies codes by q·step in integers. One int8 digit of q·step gives an estimate with a
 known margin, which rules out most blocks. Two more digits make the rest exact, so the kernel keeps
-the blocks that the reference keeps.
+the blocks that the reference keeps. Compensation uses every score, so gives all of them two digits.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from ffd_lab.kernels.cpu.vector import BASE, TILE
 from ffd_lab.reference.quantize import INT8_UNITS
 
 _INT8, _FP8 = int(Format.int8), int(Format.fp8)
+PSEUDO_MAXIMA = ("scan", "refined", "recent")
+_SCAN, _REFINED, _RECENT = range(3)
 
 allocating = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 # Without reference counts, which threads would contend for at every slice of an array.
@@ -38,13 +40,14 @@ class Cache(NamedTuple):
     statistics: np.ndarray
     residual: np.ndarray
     values: np.ndarray
+    means: np.ndarray
     tail: np.ndarray
     lengths: np.ndarray
     bits: int
     residual_format: int
     value_format: int
     block_size: int
-    refined_max: int
+    pseudo_max: int
     sink_tokens: int
     keep_last_page: int
 
@@ -60,6 +63,9 @@ class Work(NamedTuple):
     marks: np.ndarray  # [page_size / TILE], a bit for each token
     tokens: np.ndarray  # [page_size], those to attend
     wanted: np.ndarray  # the thread's list of what to prefetch
+    skipped: np.ndarray  # [G, page_size], a copy of the scan scores, for compensation
+    gained: np.ndarray  # [G, 1], the weight of the latest tokens
+    zero: np.ndarray  # [1]: the list of a page's one mean value
 
 
 class Softmax(NamedTuple):
@@ -73,7 +79,7 @@ class Softmax(NamedTuple):
 @inner
 def estimate(cache: Cache, at: tuple, upcoming: tuple, q: np.ndarray, work: Work) -> None:
     """Scan the page `at` (page, b, h) with one digit."""
-    folded, digits, unit, margin, scores, _, _, wanted = work
+    folded, digits, unit, margin, scores, _, _, wanted = work[:8]
     top_code = float(2**cache.bits - 1)
     vector.fold(
         q,
@@ -91,12 +97,18 @@ def estimate(cache: Cache, at: tuple, upcoming: tuple, q: np.ndarray, work: Work
 
 
 @inner
-def sharpen(cache: Cache, at: tuple, start: int, stop: int, work: Work) -> None:
-    """Make estimates exact scan scores, after `vector.more_digits`."""
-    codes, gain = cache.codes[at], 1.0
-    for place in (1, 2):
-        gain /= BASE
-        digits = work.digits[place]
+def compensates(cache: Cache) -> bool:
+    return cache.means.shape[-1] > 0
+
+
+@inner
+def sharpen(
+    cache: Cache, at: tuple, start: int, stop: int, first: int, last: int, work: Work
+) -> None:
+    """Add the digits from `first` to `last` to estimates, after `vector.more_digits`."""
+    codes = cache.codes[at]
+    for place in range(first, last + 1):
+        digits, gain = work.digits[place], 1 / BASE if place == 1 else 1 / BASE**2
         vector.scan(
             codes, codes, cache.bits, start, stop, digits, work.unit, gain, work.scores, work.wanted
         )
@@ -121,26 +133,52 @@ def select(
     Blocks that begin before token `forced` are kept whatever they score.
     """
     scores, marks, block = work.scores, work.marks, cache.block_size
+    page_size, span, run, next_digit = scores.shape[1], max(block, TILE), 0, 1
+    if compensates(cache):
+        vector.more_digits(work.folded, work.unit, work.digits)
+        sharpen(cache, at, 0, page_size, 1, 1, work)
+        vector.copy(scores, work.skipped)
+        next_digit = 2
     if not vector.mark(scores, threshold, work.margin, marks) and forced <= 0:
         return 0
-    vector.more_digits(work.folded, work.unit, work.digits)
-    page_size, span, run = scores.shape[1], max(block, TILE), 0
+    if next_digit == 1:
+        vector.more_digits(work.folded, work.unit, work.digits)
     for start in range(0, page_size + 1, span):  # neighbouring candidates are sharpened together
         if start == page_size or not (start < forced or is_marked(marks, start, span)):
             if run < start:
-                sharpen(cache, at, run, start, work)
+                sharpen(cache, at, run, start, next_digit, 2, work)
             run = start + span
     for g in range(len(threshold)):
         work.margin[g] = 0
     vector.mark(scores, threshold, work.margin, marks)
     count = 0
-    for index in range(len(kept)):
-        start = index * block
-        if start < forced or is_marked(marks, start, block):
-            kept[index] = True
-            vector.gather(start, block, count, work.tokens, scores)
-            count += block
+    blocks = span // block
+    for run in range(page_size // span):  # small blocks are passed over a tile at a time
+        if run * span < forced or is_marked(marks, run * span, span):
+            for index in range(run * blocks, (run + 1) * blocks):
+                if index * block < forced or is_marked(marks, index * block, block):
+                    kept[index] = True
+                    vector.gather(index * block, block, count, work.tokens, scores)
+                    count += block
     return count
+
+
+@inner
+def compensate(cache: Cache, at: tuple, count: int, work: Work, rest: Softmax) -> None:
+    """Take the tokens that are not listed into `rest`, with their page's mean value."""
+    skipped, head = work.skipped, at[1:]
+    if count == skipped.shape[1]:
+        return
+    for g in range(len(skipped)):
+        for i in range(count):
+            skipped[g, work.tokens[i]] = -np.inf
+    output, gained = rest.output[head], work.gained
+    vector.softmax_update(
+        skipped, skipped.shape[1], rest.peak[head], rest.total[head], output, gained
+    )
+    vector.add_values(
+        cache.means[at], cache.value_format, work.zero, 1, gained, output, work.wanted
+    )
 
 
 @inner
@@ -158,7 +196,9 @@ def attend(cache: Cache, at: tuple, count: int, work: Work, softmax: Softmax) ->
     """Take the listed tokens into the running softmax."""
     head = at[1:]
     output = softmax.output[head]
-    vector.softmax_update(work.scores, count, softmax.peak[head], softmax.total[head], output)
+    vector.softmax_update(
+        work.scores, count, softmax.peak[head], softmax.total[head], output, work.gained
+    )
     vector.add_values(
         cache.values[at], cache.value_format, work.tokens, count, work.scores, output, work.wanted
     )
@@ -197,15 +237,24 @@ def attend_ends(
         )
         attend(cache, (pages, b, h), in_tail, work, softmax)
     for g in range(heads):
-        pseudo_max[g] = softmax.peak[b, h, g] if cache.refined_max else -np.inf
-    for page in range(0, pages, max(1, pages - 1)):  # the first and the last
+        pseudo_max[g] = softmax.peak[b, h, g] if cache.pseudo_max != _SCAN else -np.inf
+    first = max(0, pages - 1) if cache.pseudo_max == _RECENT else 0
+    for page in range(first, pages, max(1, pages - 1)):  # the first and the last
         at = (page, b, h)
         estimate(cache, at, (pages - 1, b, h), q, work)
         vector.more_digits(work.folded, work.unit, work.digits)
-        sharpen(cache, at, 0, page_size, work)
-        if cache.refined_max:
+        sharpen(cache, at, 0, page_size, 1, 2, work)
+        if cache.pseudo_max != _SCAN:
             refine(cache, at, q, page_size, work)
-        vector.raise_to_max(work.scores, pseudo_max)
+        if cache.pseudo_max == _RECENT:
+            total, no_output = work.margin, work.folded  # both have served
+            for g in range(heads):
+                total[g] = softmax.total[b, h, g]
+            vector.softmax_update(work.scores, page_size, pseudo_max, total, no_output, work.gained)
+            for g in range(heads):
+                pseudo_max[g] += np.log(total[g])
+        else:
+            vector.raise_to_max(work.scores, pseudo_max)
 
 
 @inner
@@ -218,6 +267,7 @@ def attend_pages(
     work: Work,
     spare: Work,
     softmax: Softmax,
+    rest: Softmax,
     kept: np.ndarray,
 ) -> None:
     """The fused loop, over every `splits`-th page: kept blocks cluster, and this deals them out.
@@ -241,6 +291,8 @@ def attend_pages(
                     work,
                 )
                 count = select(cache, at, threshold[b, h], forced, work, kept[at])
+                if compensates(cache):
+                    compensate(cache, at, count, work, rest)
                 if count:
                     prefetch.want_rows(
                         cache.residual[at], cache.values[at], work.tokens, count, work.wanted
@@ -251,8 +303,12 @@ def attend_pages(
 
 
 @inner
-def merge(peak: np.ndarray, total: np.ndarray, partial: np.ndarray, output: np.ndarray) -> None:
-    """Combine the threads' softmaxes [splits, B, Hkv, G, ...] into output [B, Hkv, G, D]."""
+def merge(parts: Softmax, splits: int, output: np.ndarray, skipped_mass: np.ndarray) -> None:
+    """Combine parts [n, B, Hkv, G, ...] into output [B, Hkv, G, D].
+
+    Any after the first `splits` are of skipped tokens.
+    """
+    peak, total, partial = parts
     for b, h, g in np.ndindex(output.shape[:3]):
         best, mass, row = -np.inf, 0.0, output[b, h, g]
         for split in range(len(peak)):
@@ -262,6 +318,8 @@ def merge(peak: np.ndarray, total: np.ndarray, partial: np.ndarray, output: np.n
         for split in range(len(peak)):
             share = np.float32(np.exp(peak[split, b, h, g] - best) / mass)
             part = partial[split, b, h, g]
+            if split >= splits:
+                skipped_mass[b, h, g] += share * total[split, b, h, g]
             for d in range(len(row)):
                 row[d] += share * part[d]
 
@@ -285,6 +343,9 @@ def new_work(heads: int, channels: int, page_size: int, wanted: np.ndarray) -> W
         aligned_zeros(page_size).view(np.uint16)[: page_size // TILE],
         aligned_zeros(2 * page_size).view(np.int64),
         wanted,
+        aligned_zeros(heads * page_size).reshape(heads, page_size),
+        aligned_zeros(heads).reshape(heads, 1),
+        aligned_zeros(2).view(np.int64),
     )
 
 
@@ -303,7 +364,7 @@ def run_split(
 ) -> None:
     """One thread's share of the ends, or of the pages."""
     batch, kv_heads, heads, channels = q.shape
-    page_size, splits = cache.tail.shape[2], len(peak)
+    page_size, splits = cache.tail.shape[2], len(peak) // (1 + compensates(cache))
     lines = page_size * ((cache.residual.shape[-1] + cache.values.shape[-1]) // prefetch.LINE + 2)
     wanted = np.empty(prefetch.HEADER + lines + prefetch.SLACK, np.int64)
     wanted[0] = wanted[1] = prefetch.HEADER
@@ -311,7 +372,9 @@ def run_split(
     softmax = Softmax(peak[split], total[split], partial[split])
     if not ends:
         spare = new_work(heads, channels, page_size, wanted)
-        attend_pages(cache, split, splits, q, threshold, work, spare, softmax, kept)
+        other = len(peak) - splits + split
+        rest = Softmax(peak[other], total[other], partial[other])
+        attend_pages(cache, split, splits, q, threshold, work, spare, softmax, rest, kept)
         return
     for row in range(split, batch * kv_heads, splits):
         b, h = divmod(row, kv_heads)
@@ -328,19 +391,22 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
         delta: np.ndarray,
         splits: int,
         output: np.ndarray,
+        skipped_mass: np.ndarray,
         kept: np.ndarray,
     ) -> int:
-        """q [B, Hkv, G, D] -> output like q and kept [pages, B, Hkv, blocks], both zeroed."""
+        """q [B, Hkv, G, D] -> output like q, skipped_mass [B, Hkv, G] and kept [pages, B, Hkv,
+        blocks], all zeroed."""
         batch, kv_heads, heads, head_dim = q.shape
         rows, channels = batch * kv_heads * heads, fields[1].shape[-1] // 2
         scaled = aligned_zeros(rows * channels).reshape(batch, kv_heads, heads, channels)
         for b, h, g in np.ndindex(batch, kv_heads, heads):
             for d in range(head_dim):
                 scaled[b, h, g, d] = q[b, h, g, d] * scale
-        shape = (splits, batch, kv_heads, heads)
+        parts = splits * (1 + compensates(Cache(*fields)))
+        shape = (parts, batch, kv_heads, heads)
         threshold = np.empty(shape[1:], np.float32)
         peak, total = np.full(shape, -np.inf, np.float32), np.zeros(shape, np.float32)
-        partial = aligned_zeros(splits * rows * channels).reshape((*shape, channels))
+        partial = aligned_zeros(parts * rows * channels).reshape((*shape, channels))
         for phase in range(2):  # the ends, then the pages
             if splits == 1:  # prange would wake every thread
                 run_split(
@@ -369,7 +435,7 @@ def _compile(fingerprint: int) -> Callable[..., Any]:
                         partial,
                         kept,
                     )
-        merge(peak, total, partial, output)
+        merge(Softmax(peak, total, partial), splits, output, skipped_mass)
         return fingerprint  # only so that the closure holds it
 
     only_prange = dict.fromkeys(

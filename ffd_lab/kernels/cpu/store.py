@@ -24,7 +24,7 @@ class CpuStore(HostStore):
             int(Format[config.residual]),
             int(Format[dtype]),
             config.block_size,
-            int(config.pseudo_max == "refined"),
+            kernel.PSEUDO_MAXIMA.index(config.pseudo_max),
             min(config.sink_tokens, 2**62),
             int(config.keep_last_page),
         )
@@ -36,6 +36,7 @@ class CpuStore(HostStore):
             paged["statistics"].array.view(np.uint8),
             paged["residual"].array,
             paged["v"].array.view(np.uint8),
+            paged["means"].array.view(np.uint8),
             self.tail.view(np.uint8),
             np.array(lengths, np.int64),
             *self._settings,
@@ -43,18 +44,20 @@ class CpuStore(HostStore):
         heads, pages = (self.batch, self.kv_heads), max(lengths) // config.page_size
         groups = to_numpy(q).astype(np.float32, order="C").reshape(*heads, -1, self.head_dim)
         output = np.zeros(groups.shape, np.float32)
+        mass = np.zeros(groups.shape[:3], np.float32)
         kept = np.zeros((pages, *heads, config.page_size // config.block_size), bool)
         deltas = np.empty(q.shape[1])
         deltas[:] = delta
         useful = min(pages, sum(lengths) * self.kv_heads * self.channels // _KEYS_PER_THREAD)
         if useful < 2:
-            kernel.step(fields, groups, scale, deltas, 1, output, kept)
+            kernel.step(fields, groups, scale, deltas, 1, output, mass, kept)
         else:
             splits = min(useful, numba.get_num_threads())
             with _THREADS:
-                kernel.step(fields, groups, scale, deltas, splits, output, kept)
+                kernel.step(fields, groups, scale, deltas, splits, output, mass, kept)
 
         def expand() -> tuple[np.ndarray, list[int]]:
             return kept.transpose(1, 2, 0, 3).reshape(*heads, pages * kept.shape[-1]), lengths
 
-        return Step(output.reshape(q.shape), expand)
+        skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
+        return Step(output.reshape(q.shape), expand, skipped_mass)

@@ -205,6 +205,13 @@ def raise_to_max(scores: Array, largest: Array) -> None:
 
 
 @vectorized
+def copy(scores: Array, into: Array) -> None:
+    for g in loop(0, scores.shape[0]):
+        for t in loop(0, scores.shape[1], LANES):
+            into.store(scores.load(g, t, lanes=LANES), g, t)
+
+
+@vectorized
 def gather(start: Value, size: Value, count: Value, tokens: Array, scores: Array) -> None:
     """Append `size` tokens from `start` to tokens[:count], and move their scores likewise."""
     for width in cases((size >= TILE).where(size.like(TILE), 1), (1, TILE)):
@@ -245,10 +252,13 @@ def add_scores(
 
 
 @vectorized
-def softmax_update(scores: Array, count: Value, peak: Array, total: Array, output: Array) -> None:
+def softmax_update(
+    scores: Array, count: Value, peak: Array, total: Array, output: Array, gained: Array
+) -> None:
     """Online softmax: turn scores[:, :count] into weights relative to the new peak [G].
 
-    The earlier total [G] and unnormalized output [G, C] are rescaled, and total gains the weights.
+    The earlier total [G] and unnormalized output [G, C] are rescaled, and total gains the weights,
+    whose sum is also left in gained [G, 1].
     """
     lane = constant(list(range(LANES)), I32)
     for g in loop(0, scores.shape[0]):
@@ -270,7 +280,8 @@ def softmax_update(scores: Array, count: Value, peak: Array, total: Array, outpu
         for t in loop(0, count, LANES):
             scores.store(weight := lanes.exp(load(t) - new), g, t)
             mass.value += weight
-        total.add(reduce_each([mass.value], add).lane(0), g)
+        gained.store(reduce_each([mass.value], add).lane(0), g, 0)
+        total.add(gained.load(g, 0), g)
 
 
 @vectorized

@@ -114,6 +114,10 @@ def append_kernel(
         if (page + 1) * S.page <= end:
             waiting = widen(tl.load(tail, mask=new < 0, other=0))
             seal(cache, slot, tl.where(new < 0, waiting, keys), channel, S)
+            if S.compensate:
+                values = tl.where(new < 0, widen(tl.load(place, mask=new < 0, other=0)), values)
+                mean = tl.sum(values, axis=0, keep_dims=True) / S.page
+                tl.store(cache.means + slot * S.channels + channel, narrow(mean, stored))
         if nth_page == 0:  # only this program reads the old tail, so it writes the new one
             tl.debug_barrier()
             last = end // S.page * S.page + token - length

@@ -52,7 +52,7 @@ def dense_merge_kernel(
     parts: tl.tuple, part_count: tl.tensor, output: tl.tensor, D: tl.constexpr
 ) -> None:
     head, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * 16 + tl.arange(0, 16)
-    tl.store(output + head * D + channel, merge_parts(parts, part_count, head, channel, D))
+    tl.store(output + head * D + channel, merge_parts(parts, part_count, head, channel, D)[0])
 
 
 def dense_decode(

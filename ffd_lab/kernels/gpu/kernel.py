@@ -1,4 +1,5 @@
 """One decode step in Triton: `ends_kernel`, then the fused `split_kernel`, then `merge_kernel`.
+With compensation, `compensate_kernel` runs before the merge.
 
 A *row* is one KV head of one sequence, and a *slot* is one page of one row. `S` is a `Shape`.
 In the shapes below, H is the padded G and C the padded D. Scores are in nats.
@@ -11,6 +12,8 @@ import triton.language as tl
 
 from ffd_lab.kernels.gpu.numbers import add_pairs, from_fp8, halves, in_pairs, narrow, unpack, widen
 
+MOST_SKIPPED_PARTS = tl.constexpr(64)
+
 
 class Cache(NamedTuple):
     """The store's tensors."""
@@ -19,6 +22,7 @@ class Cache(NamedTuple):
     statistics: Any
     residual: Any
     v: Any  # Triton's tuples keep the name `values` for themselves
+    means: Any
     tail: Any
     lengths: Any  # int32 [B]
     faults: Any  # int32 [B]: not 0 once an append that the host could not check has failed
@@ -120,6 +124,35 @@ def select(scores: tl.tuple, threshold: tl.tensor, forced: tl.tensor, S: tl.cons
 
 
 @triton.jit
+def token_marks(marks: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The mark of each token's block: [tile]."""
+    shape: tl.constexpr = (S.blocks_in_tile, S.tile // S.blocks_in_tile)
+    return tl.reshape(tl.broadcast_to(marks[:, None], shape), (S.tile,))
+
+
+@triton.jit
+def skipped_score(
+    scores: tl.tuple, marks: tl.tensor, threshold: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The log-sum-exp of a page's skipped tokens, [1, H]. All lie below the threshold."""
+    peak, by_token = tl.clamp(threshold, -1e30, 1e30), token_marks(marks, S)[:, None]
+    total = tl.zeros(scores[0].shape, tl.float32)
+    for tile in tl.static_range(S.tiles):
+        total += tl.where(by_token & (1 << tile) == 0, tl.exp(scores[tile] - peak), 0.0)
+    return peak + tl.log(tl.sum(total, axis=0, keep_dims=True))
+
+
+@triton.jit
+def summarize(scores: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Scores [n, H] -> [1, H]: the best, or the log-sum-exp, as the pseudo-max asks."""
+    best = tl.max(scores, axis=0, keep_dims=True)
+    if S.pseudo_max == "recent":
+        weights = tl.exp(scores - tl.maximum(best, -1e30))
+        best += tl.log(tl.sum(weights, axis=0, keep_dims=True))
+    return best
+
+
+@triton.jit
 def refine(
     scores: tl.tensor,
     residual: tl.tensor,
@@ -192,7 +225,7 @@ def ends_kernel(
 ) -> None:
     """Each program takes one tile of a row's tail, first page or last page.
 
-    It writes the tile's best scores to maxima [rows, 3 · tiles, H], and attends the tail's tiles.
+    It writes the tile's summary to maxima [rows, 3 · tiles, H], and attends the tail's tiles.
     """
     row, rows, piece = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.program_id(1)
     length = tl.load(cache.lengths + row // S.kv_heads)
@@ -211,20 +244,20 @@ def ends_kernel(
         )
         exact = tl.where(present[:, None], add_pairs(products) * gain, scores)
         store_part(attend(new_softmax(S), exact, values), parts, row, tile, part_count, S)
-        if S.refined_max:
+        if S.pseudo_max != "scan":
             scores = exact
-    elif pages > 0:
+    elif pages > 0 and piece >= (2 if S.pseudo_max == "recent" else 1) * S.tiles:
         slot = tl.where(piece < 2 * S.tiles, 0, pages - 1).to(tl.int64) * rows + row
         step, center = load_statistics(cache, slot, pages > 0, S)
         scanned, folded = scan(cache, slot, step, center, query, gain, S)
         scores = pick(scanned, tile, S)
-        if S.refined_max and S.residual != "none":
+        if S.pseudo_max != "scan" and S.residual != "none":
             residual = load_rows(
                 cache.residual + slot * (S.page * S.channels), token, token >= 0, S
             )
             scores = refine(scores, residual, query, folded, gain, S)
-    head = tl.arange(0, S.padded_group)
-    tl.store(maxima + (row * 3 * S.tiles + piece) * S.padded_group + head, tl.max(scores, axis=0))
+    head = tl.arange(0, S.padded_group)[None, :]
+    tl.store(maxima + (row * 3 * S.tiles + piece) * S.padded_group + head, summarize(scores, S))
 
 
 @triton.jit
@@ -234,9 +267,7 @@ def load_threshold(
     """The pseudo-max less δ, [1, H]. Padding heads keep nothing."""
     piece, head = tl.arange(0, 4 * S.tiles)[:, None], tl.arange(0, S.padded_group)[None, :]
     place = maxima + (row * 3 * S.tiles + piece) * S.padded_group + head
-    best = tl.max(
-        tl.load(place, mask=piece < 3 * S.tiles, other=float("-inf")), axis=0, keep_dims=True
-    )
+    best = summarize(tl.load(place, mask=piece < 3 * S.tiles, other=float("-inf")), S)
     if deltas is not None:  # one for each query head
         delta = tl.load(deltas + row % S.kv_heads * S.group + head, mask=head < S.group, other=0)
     # At δ = 0, rounding must not lose the very block that gave the pseudo-max.
@@ -252,12 +283,14 @@ def split_kernel(
     deltas: tl.tensor,
     maxima: tl.tensor,
     kept: tl.tensor,
+    skipped: tl.tensor,
     parts: tl.tuple,
     part_count: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """The fused loop. Each program takes every n-th page of a row, which deals out kept blocks
-    evenly. It writes their marks to kept [pages, rows, blocks_in_tile]."""
+    evenly. It writes their marks to kept [pages, rows, blocks_in_tile], and with compensation the
+    score of the rest to skipped [pages, rows, H]."""
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     pages = tl.load(cache.lengths + row // S.kv_heads) // S.page
     query, gain = load_query(q, row, scale, S)
@@ -277,17 +310,15 @@ def split_kernel(
             forced = tl.where(page == pages - 1, S.page, forced)
         marks = select(scanned, threshold, forced, S)
         tl.store(kept + slot * S.blocks_in_tile + tl.arange(0, S.blocks_in_tile), marks)
+        if S.compensate:
+            place = skipped + slot * S.padded_group + tl.arange(0, S.padded_group)[None, :]
+            tl.store(place, skipped_score(scanned, marks, threshold, S))
 
         pending, tile = tl.reduce_or(marks, 0), 0
         while pending != 0:
             if pending & 1 != 0:
                 token = tile * S.tile + tl.arange(0, S.tile)
-                by_token = tl.broadcast_to(
-                    marks[:, None], (S.blocks_in_tile, S.tile // S.blocks_in_tile)
-                )
-                wanted = ((tl.reshape(by_token, (S.tile,)) >> tile) & 1 != 0) | (
-                    S.blocks_in_tile == 1
-                )
+                wanted = ((token_marks(marks, S) >> tile) & 1 != 0) | (S.blocks_in_tile == 1)
                 start = slot * (S.page * S.channels)
                 if S.residual != "none":  # in this order the compiler overlaps the two loads
                     residual = load_rows(cache.residual + start, token, wanted, S)
@@ -302,11 +333,34 @@ def split_kernel(
     store_part((peak, total, output), parts, row, S.tiles + tl.program_id(1), part_count, S)
 
 
+@triton.jit(do_not_specialize=["part_count"])
+def compensate_kernel(
+    cache: tl.tuple, skipped: tl.tensor, parts: tl.tuple, part_count: tl.tensor, S: tl.constexpr
+) -> None:
+    """Attend each page's skipped tokens as one token with its mean value. These are the last parts.
+
+    It is a kernel of its own since the fused loop has no registers to spare.
+    """
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    pages = tl.load(cache.lengths + row // S.kv_heads) // S.page
+    peak, total, output = new_softmax(S)
+    first = tl.program_id(1) * S.tile
+    while first < pages:
+        page = first + tl.arange(0, S.tile)
+        slot = page.to(tl.int64) * rows + row
+        place = skipped + slot[:, None] * S.padded_group + tl.arange(0, S.padded_group)[None, :]
+        scores = tl.load(place, mask=page[:, None] < pages, other=float("-inf"))
+        means = load_rows(cache.means, slot, page < pages, S)
+        peak, total, output = attend((peak, total, output), scores, means)
+        first += tl.num_programs(1) * S.tile
+    store_part((peak, total, output), parts, row, part_count - 1 - tl.program_id(1), part_count, S)
+
+
 @triton.jit
 def merge_parts(
     parts: tl.tuple, part_count: tl.tensor, head: tl.tensor, channel: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    """16 channels of one query head's output, from parts as `store_part` writes them."""
+) -> tl.tuple:
+    """16 channels of one query head's output, and its peak and total, from `store_part`'s parts."""
     peak, total, merged = tl.full((), -1e30, tl.float32), 0.0, tl.zeros((16,), tl.float32)
     first = 0
     while first < part_count:
@@ -321,16 +375,18 @@ def merge_parts(
         total = total * shrink + tl.sum(totals * shares, axis=0)
         merged = merged * shrink + tl.sum(outputs * shares[:, None], axis=0)
         peak, first = new_peak, first + 256
-    return merged / total
+    return merged / total, peak, total
 
 
-@triton.jit(do_not_specialize=["part_count"])
+@triton.jit(do_not_specialize=["part_count", "skipped_parts"])
 def merge_kernel(
     cache: tl.tuple,
     parts: tl.tuple,
     part_count: tl.tensor,
     output: tl.tensor,
     lengths: tl.tensor,
+    skipped_mass: tl.tensor,
+    skipped_parts: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """Each program merges 16 channels of one query head into output [B, Hq, D].
@@ -339,9 +395,15 @@ def merge_kernel(
     """
     head = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * 16 + tl.arange(0, 16)
-    merged = merge_parts(parts, part_count, head, channel, S.padded_channels)
+    merged, peak, total = merge_parts(parts, part_count, head, channel, S.padded_channels)
     sequence = head // (S.kv_heads * S.group)
     merged = tl.where(tl.load(cache.faults + sequence) == 0, merged, float("nan"))
     place = output + head * S.head_dim + channel
     tl.store(place, narrow(merged, output.dtype.element_ty), mask=channel < S.head_dim)
     tl.store(lengths + sequence, tl.load(cache.lengths + sequence))
+    if S.compensate:
+        part = tl.arange(0, MOST_SKIPPED_PARTS)
+        index, real = (head + 1) * part_count - 1 - part, part < skipped_parts
+        shares = tl.exp(tl.load(parts[0] + index, mask=real, other=-1e30) - peak)
+        rest = tl.sum(shares * tl.load(parts[1] + index, mask=real, other=0), axis=0)
+        tl.store(skipped_mass + head, rest / total)

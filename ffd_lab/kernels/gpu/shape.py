@@ -33,9 +33,10 @@ class Shape:
     bits: int
     centered: bool
     residual: str
-    refined_max: bool
+    pseudo_max: str
     sink_tokens: int
     keep_last_page: bool
+    compensate: bool
 
     @cached_property
     def constants(self) -> "Shape":
@@ -63,7 +64,8 @@ def shape_for(config: Config, kv_heads: int, group: int, head_dim: int, channels
         bits=config.bits,
         centered=config.quantizer == "centered",
         residual=config.residual,
-        refined_max=config.pseudo_max == "refined",
+        pseudo_max=config.pseudo_max,
         sink_tokens=min(config.sink_tokens, 2**30),
         keep_last_page=config.keep_last_page,
+        compensate=config.compensate,
     )

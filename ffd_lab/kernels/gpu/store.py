@@ -13,7 +13,7 @@ from ffd_lab.kernels.gpu.device import device_for
 from ffd_lab.kernels.gpu.shape import Shape, shape_for
 from ffd_lab.kernels.store import Delta, Step, Store
 
-_PAGED = ("v", "residual", "codes", "statistics")
+_PAGED = ("v", "residual", "codes", "statistics", "means")
 
 
 class TritonStore(Store):
@@ -29,6 +29,7 @@ class TritonStore(Store):
             statistics=self._empty((0, *shapes["statistics"]), torch.float16),
             residual=self._empty((0, *shapes["residual"]), torch.int8),
             v=self._empty((0, *shapes["v"]), stored),
+            means=self._empty((0, *shapes["means"]), stored),
             tail=self._empty(shapes["v"], stored),
             lengths=self._empty((self.batch,), torch.int32).zero_(),
             faults=self._empty((self.batch,), torch.int32).zero_(),
@@ -80,7 +81,14 @@ class TritonStore(Store):
         warps, resident, registers = tuning.launch_for(self.device.name, shape, self.dtype)
         # From the capacity and not the length, so that a graph stays right as the sequence grows.
         splits = max(1, min(self.capacity - 1, resident * self.device.processors // (warps * rows)))
-        count = shape.tiles + splits
+        skipped, mass, skipped_parts = None, None, 0
+        if self.config.compensate:
+            skipped = self._empty((self.capacity, rows, shape.padded_group))
+            mass = self._empty(q.shape[:2])
+            skipped_parts = min(
+                self.capacity // shape.tile // 2 + 1, kernel.MOST_SKIPPED_PARTS.value
+            )
+        count = shape.tiles + splits + skipped_parts
         parts = tuple(self._empty((heads, count, n)) for n in (1, 1, shape.padded_channels))
         maxima = self._empty((rows, 3 * shape.tiles, shape.padded_group))
         marks = self._empty((self.capacity, rows, shape.blocks_in_tile), torch.int32)
@@ -96,14 +104,18 @@ class TritonStore(Store):
             *self._delta(delta),
             maxima,
             marks,
+            skipped,
             parts,
             count,
             shape.constants,
         )
         launch(kernel.split_kernel, (rows, splits), *fused, num_warps=warps, maxnreg=registers)
-        merge = cache, parts, count, self._argument(output), lengths, shape.constants
-        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge)
-        return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape))
+        if skipped_parts:
+            rest = cache, skipped, parts, count, shape.constants
+            launch(kernel.compensate_kernel, (rows, skipped_parts), *rest, num_warps=warps)
+        merge = cache, parts, count, self._argument(output), lengths, mass, skipped_parts
+        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, shape.constants)
+        return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape), mass)
 
     def select(self, sequences: list[int]) -> None:
         if self._in_a_graph:
