@@ -10,6 +10,7 @@ dependencies:
   - jupyterlab>=4.2
   - ipykernel>=6.29,<7  # 7 runs widget callbacks on a second thread, which corrupts figures
   - ipywidgets>=7.7
+  - joblib>=1.4
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numba>=0.62

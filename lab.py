@@ -61,7 +61,7 @@ def set_up() -> None:
     install_torch()
     # In the default editable mode, a script beside a clone named ffd_lab imports an empty package.
     if not install(
-        "--editable", ".[triton,hf,lab,dev]", "--config-settings", "editable_mode=compat"
+        "--editable", ".[triton,hf,lab,dask,dev]", "--config-settings", "editable_mode=compat"
     ):
         sys.exit("The installation failed; pip's message is above. Run this again to go on.")
     stamp.write_text(wanted)

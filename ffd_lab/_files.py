@@ -38,6 +38,14 @@ def read_text(path: PathLike, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_version(what: object, found: Any, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise ValueError(
+            f"{what} has format version {found}, and this ffd_lab reads up to {newest}. "
+            "Upgrade ffd_lab"
+        )
+
+
 def check_writable(path: PathLike) -> Path:
     """Fail before a long job, and not after it."""
     path = Path(path)

@@ -4,7 +4,7 @@ from io import StringIO
 
 import pandas as pd
 
-from ffd_lab._files import PathLike, read_text, replacing
+from ffd_lab._files import PathLike, check_version, read_text, replacing
 
 __all__ = ["read", "write"]
 
@@ -29,9 +29,6 @@ def read(path: PathLike) -> pd.DataFrame:
     versions = table.pop(_VERSION_COLUMN)
     if versions.isna().any():
         raise ValueError(f"{path} is damaged: row {versions.isna().argmax() + 1} is cut short")
-    if unknown := set(versions) - {VERSION}:
-        raise ValueError(
-            f"{path} has format version {unknown.pop()}, and this ffd_lab reads up to {VERSION}. "
-            "Upgrade ffd_lab"
-        )
+    for version in set(versions):
+        check_version(path, version, VERSION)
     return table

@@ -1,4 +1,5 @@
 import os
+import runpy
 from importlib.util import find_spec
 
 import pytest
@@ -8,7 +9,7 @@ import ffd_lab as ffd
 if os.environ.get("PYTEST_XDIST_WORKER"):  # workers share the cores, so idle threads must not spin
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-from support import Backend
+from support import ROOT, Backend
 
 KERNELS = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -65,3 +66,26 @@ def real_model():
         return models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     except ValueError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def mean_key(monkeypatch):
+    """A user's rule, registered for this test alone."""
+    from ffd_lab.methods import registry
+
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    return runpy.run_path(str(ROOT / "tests/user_rules.py"), run_name="notebook")["MeanKey"]
+
+
+@pytest.fixture
+def cluster():
+    """A client of two worker processes."""
+    distributed = pytest.importorskip("distributed")
+    options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    with (
+        distributed.LocalCluster(
+            n_workers=2, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options
+        ) as local,
+        distributed.Client(local) as client,
+    ):
+        yield client

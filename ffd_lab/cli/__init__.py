@@ -5,7 +5,29 @@ import sys
 from collections.abc import Sequence
 
 import ffd_lab
-from ffd_lab.cli import bench, bench_generate, capture, cpu_check, eval, gpu_check, gpu_report
+from ffd_lab.cli import (
+    bench,
+    bench_generate,
+    calibrate,
+    capture,
+    cpu_check,
+    eval,
+    gpu_check,
+    gpu_report,
+    sweep,
+)
+
+_COMMANDS = (
+    capture,
+    sweep,
+    calibrate,
+    eval,
+    bench,
+    bench_generate,
+    cpu_check,
+    gpu_report,
+    gpu_check,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=ffd_lab.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (capture, eval, bench, bench_generate, cpu_check, gpu_report, gpu_check):
+    for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

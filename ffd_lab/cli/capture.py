@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--generate", type=int, default=0, help="add this many tokens by greedy decoding")
     add("--max-tokens", type=length, help="cut the text to this length first")
     add("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
+    add("--history", action="store_true", help="also record accumulated attention, for H2O")
     add("--revision", help="the model's branch or commit")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
 
@@ -40,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
         generate=options.generate,
         max_tokens=options.max_tokens,
         dtype=options.dtype,
+        history=options.history,
     )
     trace.save(options.output)
     print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

@@ -2,11 +2,20 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import add_model, check_table_output, length, setting
+from ffd_lab.cli.options import (
+    add_model,
+    add_rules,
+    check_table_output,
+    cluster,
+    length,
+    load_rules,
+    setting,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             name, help=description, description=description, allow_abbrev=False
         )
         add_model(command)
+        add_rules(command)
         add = command.add_argument
         add(
             "--settings",
             nargs="+",
             default=["centered:5"],
-            metavar="PRESET:DELTA",
-            help="default: centered:5",
+            metavar="RULE:VALUE",
+            help="such as quest:0.1, or a calibration's file; default: centered:5",
         )
         add("-o", "--output", type=Path, help="a JSON Lines file for each sample's result; resumes")
         add("--summary", type=Path, help="write the summary as CSV")
@@ -67,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    load_rules(options.rules)
     settings = {text: setting(text) for text in options.settings}
     check_table_output(options.summary)
     if options.output and check_writable(options.output).resolve() == (
@@ -79,16 +90,23 @@ def run(options: argparse.Namespace) -> None:
     # Samples come first: a mistake in them should not wait for the model's weights.
     tokenizer = models.load_tokenizer(options.model, options.revision)
     samples = _samples(options, tokenizer)
-    model, _ = models.load(options.model, options.revision, options.dtype)
-    table = evals.run(model, tokenizer, samples, settings, output=options.output)
+    load = partial(_load, options.model, options.revision, options.dtype)
+    with cluster(options.scheduler) as client:
+        table = evals.run(load, tokenizer, samples, settings, output=options.output, client=client)
     summary = evals.summary(table)
     if options.summary:
-        tables.write(summary.assign(**models.describe(model)), options.summary)
+        tables.write(summary.assign(**table.attrs["model"]), options.summary)
     if options.suite == "needles":
         grid = table.pivot_table("score", ["setting", "length"], "depth", sort=False)
         print(grid.to_string(float_format="{:.2f}".format))
     else:
         print(summary.to_string(index=False, float_format="{:.4g}".format))
+
+
+def _load(*arguments: Any) -> Any:
+    from ffd_lab.hf import models
+
+    return models.load(*arguments)[0]
 
 
 def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:

@@ -1,10 +1,14 @@
 """What several subcommands share."""
 
 import argparse
+import runpy
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ffd_lab._checks import require
 from ffd_lab._files import check_writable
 from ffd_lab.config import PRESETS, Config
 
@@ -15,16 +19,45 @@ def length(text: str) -> int:
     return int(text) if unit is None else int(text[:-1]) * unit
 
 
-def setting(text: str) -> Config:
-    """A preset and its δ, such as centered:5."""
-    name, _, delta = text.partition(":")
-    try:
-        number = float(delta)
-    except ValueError:
+def setting(text: str) -> Any:
+    """A rule with a value for its knob, such as centered:5, or a calibration's file."""
+    from ffd_lab import methods
+    from ffd_lab.methods.ffd import FFD
+
+    if ":" not in text and not text.endswith(".json"):
         raise ValueError(
-            f"a setting must be PRESET:DELTA, such as centered:5, got {text!r}"
-        ) from None
-    return Config.preset(name, number)
+            f"a setting must be PRESET:DELTA or RULE:VALUE, such as centered:5, got {text!r}"
+        )
+    method = methods.get(text)
+    return method.config if type(method) is FFD else method
+
+
+def add_rules(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rules", type=Path, metavar="FILE", help="run this Python file, which registers rules")
+    add("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
+
+
+def load_rules(path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        # Under a name that cannot be imported, so that its rules travel to workers by value.
+        runpy.run_path(str(path), run_name="ffd_rules")
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise ValueError(f"{path}{line}: {type(error).__name__}: {error}") from None
+
+
+def cluster(address: str | None) -> AbstractContextManager[Any]:
+    """A Dask client, or None."""
+    if address is None:
+        return nullcontext()
+    require("--scheduler", "dask", "distributed")
+    from distributed import Client
+
+    return Client(address, set_as_default=False)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """The results file: JSON Lines, one line for the run and then one for each finished sample."""
 
 import json
-import os
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from ffd_lab._files import PathLike, check_writable, read_json_lines, replacing
+from ffd_lab import _journal
+from ffd_lab._files import PathLike, check_writable
 from ffd_lab.evals.samples import Sample
 
 VERSION = 1
@@ -24,16 +24,16 @@ class Journal:
         self._path = None if path is None else check_writable(path)
         self.header = json.loads(json.dumps({"format": _FORMAT, "version": VERSION, **header}))
         self._entries: dict[tuple[str, int], dict[str, Any]] = {}
-        if self._path and self._path.exists() and self._path.stat().st_size:
-            stored, entries, whole = _read(self._path)
+        if self._path and _journal.has_content(self._path):
+            contents = _read(self._path)
+            stored = contents.header
             for name in _MUST_MATCH:
                 if stored.get(name) != self.header[name]:
                     raise ValueError(
                         f"{path} is for other {name}, {stored.get(name)}: use another file"
                     )
-            self._entries = {(entry["task"], entry["sample"]): entry for entry in entries}
-            if not whole:
-                self._write_all([stored, *entries])
+            self._entries = _by_sample(contents)
+            _journal.mend(self._path, contents)
 
     def has(self, sample: Sample) -> bool:
         entry = self._entries.get((sample.task, sample.index))
@@ -47,66 +47,39 @@ class Journal:
     def add(self, sample: Sample, rows: list[dict[str, Any]]) -> None:
         entry = {"task": sample.task, "sample": sample.index, "fingerprint": _fingerprint(sample)}
         entry |= {"columns": {"tokens": len(sample.prompt), **sample.columns}, "rows": rows}
-        if self._path and not (self._path.exists() and self._path.stat().st_size):
-            self._write_all([self.header, entry])
-        elif self._path:
-            with self._path.open("a", encoding="utf-8", newline="\n") as file:
-                file.write(json.dumps(entry) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
+        if self._path:
+            _journal.append(self._path, self.header, entry)
         self._entries[sample.task, sample.index] = entry
 
     def table(self, samples: list[Sample]) -> pd.DataFrame:
         return _table(self.header, [self._entries[s.task, s.index] for s in samples])
 
-    def _write_all(self, lines: list[dict[str, Any]]) -> None:
-        assert self._path
-        with replacing(self._path) as draft:
-            draft.write_text(
-                "".join(json.dumps(line) + "\n" for line in lines), "utf-8", newline="\n"
-            )
-
 
 def load(path: PathLike) -> pd.DataFrame:
     """The table of all samples in a results file, even of a run that is still going."""
-    header, entries, _ = _read(Path(path))
-    return _table(header, entries)
+    contents = _read(Path(path))
+    return _table(contents.header, list(_by_sample(contents).values()))
 
 
-def _read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]], bool]:
-    """The header, the entries, and whether the file ends where a line does."""
-    data, lines = path.read_bytes(), []
-    whole = data.endswith(b"\n")
-    try:
-        for line in read_json_lines(path):
-            lines.append(line)
-    except ValueError:
-        # A kill can cut the last line short, and only that one.
-        if whole or not lines or len(lines) != sum(bool(x.strip()) for x in data.split(b"\n")) - 1:
-            raise
-    header = lines[0][1] if lines else {}
-    if header.get("format") != _FORMAT:
-        raise ValueError(f"{path} is not a file of ffd_lab's evaluation results")
-    if header.get("version") != VERSION:
-        raise ValueError(
-            f"{path} has format version {header.get('version')}, and this ffd_lab reads up to "
-            f"{VERSION}. Upgrade ffd_lab"
-        )
-    for place, entry in lines[1:]:
-        if missing := {"task", "sample", "fingerprint", "columns", "rows"} - set(entry):
-            raise ValueError(f"{place}, lacks {sorted(missing)}")
-    # Two runs at once may both have written a sample.
-    entries = {(entry["task"], entry["sample"]): entry for _, entry in lines[1:]}
-    return header, list(entries.values()), whole
+def _read(path: Path) -> _journal.Contents:
+    fields = {"task", "sample", "fingerprint", "columns", "rows"}
+    return _journal.read(path, _FORMAT, VERSION, "evaluation results", fields)
+
+
+def _by_sample(contents: _journal.Contents) -> dict[tuple[str, int], dict[str, Any]]:
+    """Two runs at once may both have written a sample."""
+    return {(entry["task"], entry["sample"]): entry for entry in contents.entries}
 
 
 def _table(header: dict[str, Any], entries: list[dict[str, Any]]) -> pd.DataFrame:
     origin = {name: header.get(name) for name in ("model", "revision", "model_dtype")}
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {"task": entry["task"], "sample": entry["sample"], **entry["columns"], **row, **origin}
         for entry in entries
         for row in entry["rows"]
     )
+    table.attrs["model"] = origin | {"transformers": header.get("transformers")}
+    return table
 
 
 def _fingerprint(sample: Sample) -> str:

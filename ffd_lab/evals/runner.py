@@ -1,7 +1,7 @@
 """Run samples under dense attention and under each sparse setting, from one shared prefill."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -12,12 +12,18 @@ import torch
 from tqdm.auto import tqdm
 
 import ffd_lab
+from ffd_lab import methods
 from ffd_lab._files import PathLike
-from ffd_lab.config import Config, check_config
+from ffd_lab._workers import check_workers, completed
+from ffd_lab.config import Config
 from ffd_lab.evals import metrics
 from ffd_lab.evals.journal import Journal
 from ffd_lab.evals.samples import Sample
+from ffd_lab.evals.sharing import borrowed, sharing
 from ffd_lab.hf import enable, models
+from ffd_lab.methods import Method
+from ffd_lab.methods.identity import identify
+from ffd_lab.methods.registry import MethodLike
 
 DENSE = "dense"
 
@@ -26,34 +32,65 @@ def run(
     model: Any,
     tokenizer: Any,
     samples: Sequence[Sample],
-    settings: Mapping[str, Config],
+    settings: Mapping[str, MethodLike],
     *,
     output: PathLike | None = None,
+    client: Any = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """A row for each sample under "dense" and under each of `settings`, with greedy decoding.
 
-    With `output`, each sample is written as it ends, and a second call goes on from that file.
+    Args:
+        model: A loaded model, or a function that loads it. On a cluster, each worker calls that.
+        settings: By name, configs or any other rule that `methods.get` takes.
+        output: Each sample is written there as it ends, and a second call goes on from that file.
+        client: A Dask client, to run on its cluster.
     """
-    samples = _check(model, samples, settings)
-    described = {name: asdict(config) for name, config in settings.items()}
-    header = {**models.describe(model), "weights": _weights(model), "settings": described}
-    journal = Journal(output, header | {"ffd_lab": ffd_lab.__version__})
-    waiting = [sample for sample in samples if not journal.has(sample)]
-    done = len(samples) - len(waiting)
-    for sample in tqdm(
-        waiting, "eval", len(samples), initial=done, unit="sample", disable=not progress
-    ):
-        journal.add(sample, _rows(model, tokenizer, sample, settings))
+    check_workers(None, client)
+    rules, samples = _check_settings(settings), _check_samples(samples)
+    described = {
+        name: asdict(given) if isinstance(given, Config) else identify(rules[name])
+        for name, given in settings.items()
+    }
+    with sharing(model, client) as shared:
+        ((_, header),) = completed(_describe, [(0, (shared, samples))], client=client)
+        journal = Journal(output, header | {"settings": described, "ffd_lab": ffd_lab.__version__})
+        waiting = [i for i, sample in enumerate(samples) if not journal.has(sample)]
+        tasks = ((i, (shared, tokenizer, samples[i], rules)) for i in waiting)
+        bar: Any = {"initial": len(samples) - len(waiting), "disable": not progress}
+        results = completed(_run_sample, tasks, client=client)
+        for i, rows in tqdm(results, "eval", len(samples), unit="sample", **bar):
+            journal.add(samples[i], rows)
     return journal.table(samples)
+
+
+def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:
+    """What the results say of the model, once it is known to have room for every sample."""
+    with borrowed(shared) as model:
+        for sample in samples:
+            answer = max(len(sample.continuation), sample.max_new_tokens)
+            try:
+                models.check_window(model, len(sample.prompt) + answer)
+            except ValueError as error:
+                raise ValueError(f"{_name(sample)}, with its answer: {error}") from None
+        return {**models.describe(model), "weights": _weights(model)}
+
+
+def _run_sample(shared: Any, *arguments: Any) -> list[dict[str, Any]]:
+    with borrowed(shared) as model:
+        return _rows(model, *arguments)
 
 
 @torch.inference_mode()
 def _rows(
-    model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Config]
+    model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Method]
 ) -> list[dict[str, Any]]:
-    # The prompt's last token is held back, so that even the first answer token is a decode step's.
-    _, prefilled = models.feed(model, torch.tensor([sample.prompt[:-1]]), None)
+    remembering = [rule for rule in settings.values() if rule.needs_history]
+    with ExitStack() as stack:
+        if remembering:  # its prefill is dense too, and notes the history
+            stack.callback(enable(model, remembering[0])._restore)
+        # The prompt's last token is held back, so that the first answer token is a decode step's.
+        _, prefilled = models.feed(model, torch.tensor([sample.prompt[:-1]]), None)
     rows, dense = [], None
     for name, config in {DENSE: None, **settings}.items():
         with enable(model, config) if config else _dense(model) as handle:
@@ -123,39 +160,35 @@ def _is_settled(sample: Sample, text: str) -> bool:
     return sample.metric.endswith("_found") and metrics.score(sample, text) == 1
 
 
-def _check(model: Any, samples: Sequence[Sample], settings: Mapping[str, Config]) -> list[Sample]:
-    models.check_model(model)
+def _check_settings(settings: Any) -> dict[str, Method]:
     if not isinstance(settings, Mapping) or not settings or DENSE in settings:
         raise ValueError(
             f"settings must map names other than {DENSE!r} to configs, got {settings!r}"
         )
-    for config in settings.values():
-        check_config(config)
-    if (
-        not isinstance(samples, Sequence)
-        or not samples
-        or not all(isinstance(s, Sample) for s in samples)
+    return {name: methods.get(given) for name, given in settings.items()}
+
+
+def _check_samples(samples: Any) -> list[Sample]:
+    if not (samples and isinstance(samples, Sequence)) or not all(
+        isinstance(sample, Sample) for sample in samples
     ):
         raise ValueError(
             "samples must be a list of Sample that is not empty, such as ruler(...) gives"
         )
     seen = set()
     for sample in samples:
-        name = f"sample {sample.index} of {sample.task}"
-        if name in seen:
+        if (name := _name(sample)) in seen:
             raise ValueError(f"there are two of {name}: give each text its own name")
         seen.add(name)
         if len(sample.prompt) < 2 or not (
             sample.continuation or (sample.references and sample.max_new_tokens)
         ):
             raise ValueError(f"{name} needs two tokens of prompt, and a continuation or references")
-        try:
-            models.check_window(
-                model, len(sample.prompt) + max(len(sample.continuation), sample.max_new_tokens)
-            )
-        except ValueError as error:
-            raise ValueError(f"{name}, with its answer: {error}") from None
     return list(samples)
+
+
+def _name(sample: Sample) -> str:
+    return f"sample {sample.index} of {sample.task}"
 
 
 def _weights(model: Any) -> int:

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from ffd_lab import _arrays
 from ffd_lab.config import Config
 from ffd_lab.hf import models
+from ffd_lab.hf.history import HistoryLayer
 from ffd_lab.hf.layer import NewTokens, PackedLayer
 from ffd_lab.hf.usage import Usage
 from ffd_lab.kernels.cache import KVCache
@@ -41,9 +42,15 @@ def dense_attention(
 class SparseAttention:
     config: Config
     backend: str
-    deltas: Mapping[int, Delta]  # by layer; a layer that is absent stays dense
+    layers: Mapping[int, Delta]  # δ by layer; a layer that is absent stays dense
     longest: float  # the most tokens that the model takes
     usage: Usage = field(default_factory=Usage)
+
+    needs_history = False
+
+    @property
+    def least_tokens(self) -> int:
+        return self.config.page_size
 
     def __call__(
         self,
@@ -66,12 +73,12 @@ class SparseAttention:
         index, count = getattr(module, "layer_idx", None), q.shape[2]
         packed = isinstance(k, NewTokens)
         past = k.layer.positions if packed else k.shape[2] - count
-        # Logits beyond a prompt's last are a draft's. Each of its tokens takes its own step.
-        prompt = 0 if past and count in (1, predicting) else max(1, count - max(1, predicting) + 1)
-        if not packed and (prompt == count or not self._packs(cache, index, k, v, options)):
+        prompt = prompt_tokens(past, count, predicting)
+        applies = index in self.layers and prompt < count
+        if not (packed or (applies and is_plain_layer(cache, index, k, v, options, self.longest))):
             return dense(q, k, v, mask)
 
-        real, outputs = _real_tokens(mask, len(q)), []
+        real, outputs = real_tokens(mask, len(q)), []
         if packed:
             layer, k, v = k.take()
             self._check_layer(index, layer, real, q)
@@ -104,40 +111,52 @@ class SparseAttention:
         if q.requires_grad:
             raise ValueError("no gradient flows through FFD: decode under torch.no_grad()")
         layer.append(k[:, :, None], v[:, :, None], _first(real, layer.positions + 1))
-        result = decode(q, layer.cache, delta=self.deltas[index], scale=scale)
+        result = decode(q, layer.cache, delta=self.layers[index], scale=scale)
         if not _arrays.in_graph_capture(q):
-            self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, result)
+            self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, result._count)
         return result.output[:, None]
-
-    def _packs(self, cache: Any, index: Any, k: Any, v: Any, options: dict[str, Any]) -> bool:
-        """Sliding-window layers stay stock, unless the model can never outgrow their window."""
-        if cache is None or index not in self.deltas or index >= len(cache.layers):
-            return False
-        layer = cache.layers[index]
-        window = options.get("sliding_window") or getattr(layer, "sliding_window", None) or math.inf
-        if window < self.longest or type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            return False
-        for given, stored in ((k, layer.keys), (v, layer.values)):
-            if stored is None or (given.data_ptr(), given.shape) != (
-                stored.data_ptr(),
-                stored.shape,
-            ):
-                raise ValueError(
-                    f"layer {index} changes its keys or values between the cache and attention, "
-                    "which is not supported"
-                )
-        return True
 
     def _check_layer(self, index: Any, layer: PackedLayer, real: Any, q: torch.Tensor) -> None:
         if not _arrays.in_graph_capture(q):
             layer.check_past(real)
-        if index not in self.deltas:
+        if index not in self.layers:
             raise ValueError(f"layer {index} is to stay dense, but this cache has it packed")
         if vars(layer.cache.config) | {"delta": 0} != vars(self.config) | {"delta": 0}:
             raise ValueError(f"this cache was packed with {layer.cache.config}: only δ may change")
 
 
-def _real_tokens(mask: Any, batch: int) -> torch.Tensor | None:
+def prompt_tokens(past: int, count: int, predicting: int) -> int:
+    """How many of `count` new tokens are a prompt's, and so attend densely.
+
+    Logits beyond a prompt's last are a draft's. Each of its tokens takes its own step.
+    """
+    return 0 if past and count in (1, predicting) else max(1, count - max(1, predicting) + 1)
+
+
+def is_plain_layer(
+    cache: Any, index: Any, k: Any, v: Any, options: dict[str, Any], longest: float
+) -> bool:
+    """Sliding-window layers stay stock, unless the model can never outgrow their window."""
+    if cache is None or index >= len(cache.layers):
+        return False
+    layer = cache.layers[index]
+    window = options.get("sliding_window") or getattr(layer, "sliding_window", None) or math.inf
+    if window < longest or type(layer) not in (
+        DynamicLayer,
+        DynamicSlidingWindowLayer,
+        HistoryLayer,
+    ):
+        return False
+    for given, stored in ((k, layer.keys), (v, layer.values)):
+        if stored is None or (given.data_ptr(), given.shape) != (stored.data_ptr(), stored.shape):
+            raise ValueError(
+                f"layer {index} changes its keys or values between the cache and attention, "
+                "which is not supported"
+            )
+    return True
+
+
+def real_tokens(mask: Any, batch: int) -> torch.Tensor | None:
     """The positions that are not padding, bool [B, positions], from what the last query sees."""
     if mask is None or _arrays.in_graph_capture(mask):
         return None

@@ -11,13 +11,18 @@ from weakref import WeakSet
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from ffd_lab import methods
 from ffd_lab._checks import check_deltas, check_integer, check_integers
 from ffd_lab.config import Config
 from ffd_lab.hf import models, usage
 from ffd_lab.hf.attention import SparseAttention
 from ffd_lab.hf.graph import GraphStep
+from ffd_lab.hf.rules import RuleAttention
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.store import Delta
+from ffd_lab.methods import Calibration
+from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.registry import MethodLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +39,7 @@ models.register_attention(
 
 def enable(
     model: Any,
-    config: Config,
+    config: MethodLike,
     *,
     dense_layers: Sequence[int] = (),
     delta: Any = None,
@@ -43,13 +48,15 @@ def enable(
     """Make a causal Hugging Face model decode with FFD, until the `with` block or `disable()`.
 
     Args:
+        config: A `Config` or a calibration, which run in the kernels. Or any other rule that
+            `methods.get` takes, which runs slowly in NumPy.
         dense_layers: Layers that keep stock attention. Sliding-window layers always do.
         delta: δ in nats in place of the config's: a number, an array [layers] or [layers, Hq], or
             a dictionary that gives some layers a number or an array [Hq].
         backend: As for `KVCache`.
     """
     models.check_model(model)
-    KVCache(config, backend)  # checks both
+    method = methods.get(config)
     if model in _enabled:
         raise ValueError("FFD is already enabled on this model: disable that run first")
     sizes = model.config.get_text_config()
@@ -60,22 +67,50 @@ def enable(
     if getattr(sizes, "num_kv_shared_layers", None):
         raise ValueError("this model has layers that share keys and values, which is not supported")
     longest = getattr(sizes, "max_position_embeddings", None) or math.inf
-    deltas = _deltas(
-        config.delta if delta is None else delta,
-        config,
-        sizes.num_hidden_layers,
-        sizes.num_attention_heads,
-    )
+    count, heads = sizes.num_hidden_layers, sizes.num_attention_heads
+    sparse = set(range(count))
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
-        for layer in set(check_integers("dense_layers", dense_layers, 0, len(deltas) - 1)):
-            del deltas[layer]
-    return Run(model, SparseAttention(config, backend, deltas, longest))
+        sparse -= set(check_integers("dense_layers", dense_layers, 0, count - 1))
+    if isinstance(method, Calibration):
+        if delta is not None:
+            raise ValueError("a calibration has its own δ: leave delta out, or change its shift")
+        sparse = _calibrated_layers(method, model, sparse)
+        delta = {layer: method.deltas(layer, heads) for layer in sparse}
+    elif type(method) is not FFD:
+        if delta is not None or backend != "auto":
+            raise ValueError(f"delta and backend apply to FFD's kernels, and not to {method.name}")
+        return Run(model, RuleAttention(method, sparse, longest))
+    settings = config if isinstance(config, Config) else method.config
+    KVCache(settings, backend)  # checks both
+    deltas = _deltas(settings.delta if delta is None else delta, settings, count, heads)
+    return Run(model, SparseAttention(settings, backend, {i: deltas[i] for i in sparse}, longest))
+
+
+def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -> set[int]:
+    """Those of `sparse` that have a δ. Only sliding-window layers may lack one."""
+    sizes, name = model.config.get_text_config(), models.describe(model)["model"]
+    if max(calibration.delta) >= sizes.num_hidden_layers:
+        raise ValueError(
+            f"the calibration is for another model: it has a layer {max(calibration.delta)}, and "
+            f"this has {sizes.num_hidden_layers} layers"
+        )
+    kinds = getattr(sizes, "layer_types", None) or ["full_attention"] * sizes.num_hidden_layers
+    if lacking := [i for i in sorted(sparse - set(calibration.delta)) if "full" in kinds[i]]:
+        raise ValueError(
+            f"the calibration has no δ for layers {lacking}: name them in dense_layers"
+        )
+    if (fitted := calibration.info.get("model") or name).split("/")[-1] != name.split("/")[-1]:
+        warnings.warn(f"the calibration was fitted on {fitted}, and this is {name}", stacklevel=3)
+    return sparse & set(calibration.delta)
 
 
 class Run:
-    """The handle that `enable` returns. Its figures cover the layers that decoded sparsely."""
+    """The handle that `enable` returns. Its figures cover the layers that decoded sparsely.
 
-    def __init__(self, model: Any, attention: SparseAttention) -> None:
+    For FFD's kernels they are of the sealed pages, and for any other rule of all tokens.
+    """
+
+    def __init__(self, model: Any, attention: SparseAttention | RuleAttention) -> None:
         self._model, self._attention = model, attention
         self._original = {"": model.config._attn_implementation} | {
             name: getattr(model.config, name)._attn_implementation
@@ -88,7 +123,7 @@ class Run:
 
         def bind(module: Any, arguments: tuple, options: dict[str, Any]) -> None:
             if module in decoders:  # a deep copy of the model has this hook too, and stays dense
-                self._bind(arguments, options)
+                self._bind(module, arguments, options)
 
         self._hooks = [model.register_forward_pre_hook(_note_logits, with_kwargs=True)]
         for decoder in decoders:
@@ -98,11 +133,11 @@ class Run:
 
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
-        expected = self._attention.deltas and not self._graphed
-        if self._restore() and expected and not any(r.blocks for r in self._records):
+        expected = self._attention.layers and not self._graphed
+        if self._restore() and expected and not any(r.offered for r in self._records):
             warnings.warn(
                 "FFD was enabled, but no sparse step ran. That takes a cache (use_cache=True), a "
-                f"second new token, {self._attention.config.page_size} tokens of context, and a "
+                f"second new token, {self._attention.least_tokens} tokens of context, and a "
                 "layer that is neither dense nor a sliding window",
                 stacklevel=2,
             )
@@ -120,7 +155,7 @@ class Run:
     @property
     def traffic(self) -> float:
         """Bytes read from sealed pages, as a share of what dense 16-bit steps read from them."""
-        return usage.traffic_of(self._records, self._attention.config)
+        return usage.traffic(self._records)
 
     @property
     def cache_bytes(self) -> int:
@@ -131,16 +166,8 @@ class Run:
         """A row for each layer and step: layer, step, tokens, kept, traffic and cache_bytes."""
         import pandas as pd
 
-        config = self._attention.config
         rows = [
-            (
-                r.layer,
-                r.step,
-                r.tokens,
-                usage.kept_fraction([r]),
-                usage.traffic_of([r], config),
-                r.cache_bytes,
-            )
+            (r.layer, r.step, r.tokens, usage.kept_fraction([r]), r.traffic, r.cache_bytes)
             for r in self._records
         ]
         return pd.DataFrame(
@@ -173,8 +200,11 @@ class Run:
             self._model.set_attn_implementation(original if len(original) > 1 else original[""])
         return bool(hooks)
 
-    def _bind(self, arguments: tuple, options: dict[str, Any]) -> None:
+    def _bind(self, decoder: Any, arguments: tuple, options: dict[str, Any]) -> None:
         cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
+        if cache is None and self._attention.needs_history and options.get("use_cache") is not False:
+            # The model would make its own, out of sight, and the history has to go into it.
+            cache = options[models.cache_argument(decoder)] = DynamicCache(config=decoder.config)
         if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
             kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
             raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")

@@ -1,6 +1,7 @@
 """Loading a model, and what differs between models and between versions of transformers."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -34,6 +35,17 @@ def load(name: str, revision: str | None = None, dtype: str | None = None) -> tu
     model = _from_pretrained(transformers.AutoModelForCausalLM, name, revision, dtype=dtype)
     model.config._commit_hash = _commit(model, revision or "main")
     return model.to("cuda" if cuda else "cpu").eval(), load_tokenizer(name, revision)
+
+
+def resolve(model: Any, tokenizer: Any, revision: str | None) -> tuple[Any, Any]:
+    """A model and its tokenizer, from a name, a folder or a model that is loaded."""
+    if isinstance(model, str | os.PathLike):
+        model, own_tokenizer = load(os.fspath(model), revision)
+        tokenizer = own_tokenizer if tokenizer is None else tokenizer
+    elif revision is not None:
+        raise ValueError("revision applies only to a model that is given by name")
+    check_model(model)
+    return model, tokenizer
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:

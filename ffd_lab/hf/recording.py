@@ -1,8 +1,8 @@
 """Record a trace from a model's own attention calls."""
 
-import os
 from collections.abc import Sequence
 from contextvars import ContextVar
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab.hf import models
+from ffd_lab.hf.history import received
 
 _NAME = "ffd_lab_capture"
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
@@ -29,6 +30,7 @@ def capture(
     generate: int = 0,
     max_tokens: int | None = None,
     dtype: str = "float16",
+    history: bool = False,
     progress: bool = True,
 ) -> traces.Trace:
     """Run a causal model over a text, and record q, k and v as its attention receives them.
@@ -42,16 +44,13 @@ def capture(
         generate: Tokens to add to the text by greedy decoding. They count as its last tokens.
         max_tokens: Cut the text to this many tokens first.
         dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".
+        history: Also record the attention that each token had received by each step, for H2O.
     """
+    history = check_choice("history", history, (False, True))
     check_choice("dtype", dtype, ("float16", "bfloat16", "float32"))
     generate = check_integer("generate", generate, low=0)
     max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, low=1)
-    if isinstance(model, str | os.PathLike):
-        model, own_tokenizer = models.load(os.fspath(model), revision)
-        tokenizer = own_tokenizer if tokenizer is None else tokenizer
-    elif revision is not None:
-        raise ValueError("revision applies only to a model that is given by name")
-    models.check_model(model)
+    model, tokenizer = models.resolve(model, tokenizer, revision)
     ids = _token_ids(model, text, tokenizer)[:max_tokens]
     length = len(ids) + generate
     models.check_window(model, length)
@@ -63,7 +62,7 @@ def capture(
     else:
         positions = list(range(length))[-check_integer("steps", steps, low=1) :]
 
-    recorder = _Recorder(layers, positions, length, getattr(torch, dtype))
+    recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     _run(model, ids, recorder, progress)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
         raise ValueError(f"layers {missing} have no softmax attention to record")
@@ -78,6 +77,7 @@ def capture(
         scale=recorder.scale,
         tokens=None if tokenizer is None else _token_texts(tokenizer, ids),
         token_ids=ids,
+        history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info={"source": "model", **models.describe(model), "settings": settings},
     )
 
@@ -86,7 +86,12 @@ class _Recorder:
     """An attention function that keeps what it is given."""
 
     def __init__(
-        self, layers: Sequence[int] | None, positions: list[int], length: int, dtype: torch.dtype
+        self,
+        layers: Sequence[int] | None,
+        positions: list[int],
+        length: int,
+        dtype: torch.dtype,
+        wants_history: bool,
     ) -> None:
         self.layers, self.positions, self.length, self.dtype = layers, positions, length, dtype
         self.start = 0  # the position of the first token in the current pass
@@ -94,6 +99,10 @@ class _Recorder:
         self.k: dict[int, torch.Tensor] = {}
         self.v: dict[int, torch.Tensor] = {}
         self.scale: dict[int, float] = {}
+        self.wants_history = wants_history
+        self.history: dict[
+            int, torch.Tensor
+        ] = {}  # [steps + 1, Hkv, T]; the last is the sum so far
 
     def __call__(
         self,
@@ -133,7 +142,21 @@ class _Recorder:
                 self.q[layer].append(
                     q[0, :, position - self.start].to("cpu", self.dtype, copy=True)
                 )
+        if self.wants_history and self.start <= self.positions[-1]:
+            self._add_history(layer, q[0], k[0])
         return output, None
+
+    def _add_history(self, layer: int, q: torch.Tensor, k: torch.Tensor) -> None:
+        """Add queries q [Hq, n, D] to the sum, and note it just before each step's own query."""
+        if layer not in self.history:
+            self.history[layer] = torch.zeros(len(self.positions) + 1, len(k), self.length)
+        sums, stop = self.history[layer], k.shape[1]
+        steps = {p: step for step, p in enumerate(self.positions) if self.start <= p < stop}
+        for first, last in pairwise([self.start, *steps, stop]):
+            queries = q[:, first - self.start : last - self.start]
+            sums[-1, :, :last] += received(queries, k[:, :last], self.scale[layer]).cpu()
+            if last in steps:
+                sums[steps[last]] = sums[-1]
 
 
 def _check_sees_all(

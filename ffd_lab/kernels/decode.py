@@ -65,20 +65,20 @@ class Result:
     @property
     def kept_fraction(self) -> float:
         """The share of sealed blocks that were read. With no sealed page the step is dense: 1."""
-        kept, blocks = self._count()
+        kept, blocks, _ = self._count()
         return kept / blocks if blocks else 1.0
 
     @property
     def traffic(self) -> float:
         """Bytes read from sealed pages, as a share of a dense 16-bit step's. 1 with no pages."""
-        kept, blocks = self._count()
-        return traffic(kept / blocks, self._config) if blocks else 1.0
+        return self._count()[2]
 
     def __repr__(self) -> str:
         return f"Result(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f})"
 
-    def _count(self) -> tuple[int, int]:
-        """The blocks that were read, and all sealed blocks."""
+    def _count(self) -> tuple[int, int, float]:
+        """The blocks that were read, all sealed blocks, and the traffic."""
         (kept, lengths), config = self._expand(), self._config
         sealed = sum(length - length % config.page_size for length in lengths)
-        return int(np.count_nonzero(kept)), kept.shape[1] * sealed // config.block_size
+        read, blocks = int(np.count_nonzero(kept)), kept.shape[1] * sealed // config.block_size
+        return read, blocks, traffic(read / blocks, config) if blocks else 1.0

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ffd_lab.traces.generator import synthetic
 from ffd_lab.traces.trace import Layer, Trace, from_arrays, load
+from ffd_lab.traces.trace import check_trace as check_trace
 
 __all__ = ["Layer", "Trace", "example", "from_arrays", "load", "synthetic"]
 

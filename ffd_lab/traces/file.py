@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ffd_lab._files import PathLike, replacing
+from ffd_lab._files import PathLike, check_version, replacing
 
 VERSION = 1
 _KEY = "ffd_lab.trace"
@@ -25,11 +25,11 @@ class Header(NamedTuple):
     info: dict[str, Any]
 
 
-def write(path: PathLike, header: Header, layers: Mapping[int, Any]) -> None:
+def write(path: PathLike, header: Header, layers: Mapping[int, Mapping[str, np.ndarray]]) -> None:
     tensors = {
-        f"layers.{number}.{name}": np.ascontiguousarray(getattr(layer, name))
-        for number, layer in layers.items()
-        for name in "qkv"
+        f"layers.{number}.{name}": np.ascontiguousarray(array)
+        for number, arrays in layers.items()
+        for name, array in arrays.items()
     }
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
     fields = {"version": VERSION, **header._asdict(), "checksums": checksums}
@@ -61,10 +61,10 @@ class TraceFile:
             if len(sizes) != 1:
                 raise ValueError("it has no layers, or they differ in steps or tokens")
         self.steps, self.length = sizes.pop()
+        self.has_history = all(f"layers.{i}.history" in self._checksums for i in self.header.scales)
 
-    def read(self, layer: int) -> list[np.ndarray]:
-        """q, k and v."""
-        names = [f"layers.{layer}.{name}" for name in "qkv"]
+    def read(self, layer: int, *arrays: str) -> list[np.ndarray]:
+        names = [f"layers.{layer}.{name}" for name in arrays]
         with blaming(self.path):
             if not self.path.is_file():
                 raise ValueError("it has been moved or deleted since it was opened")
@@ -92,11 +92,7 @@ def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int]]:
     if _KEY not in metadata:
         raise ValueError("ffd_lab did not write it. For your own arrays, use traces.from_arrays")
     fields = json.loads(metadata[_KEY])
-    if fields["version"] != VERSION:
-        raise ValueError(
-            f"it has format version {fields['version']}, and this ffd_lab reads up to {VERSION}. "
-            "Upgrade ffd_lab"
-        )
+    check_version("it", fields["version"], VERSION)
     header = Header._make(fields[name] for name in Header._fields)
     scales = {int(layer): scale for layer, scale in header.scales.items()}
     return header._replace(scales=scales), fields["checksums"]

@@ -32,6 +32,7 @@ class Trace:
         tokens: The text of each token, or None.
         token_ids: The model's number for each token, or None.
         info: Where the trace came from: "source", and for a model its name, revision and settings.
+        has_history: Whether `history` can be read.
     """
 
     def __init__(
@@ -42,12 +43,14 @@ class Trace:
         tokens: Sequence[str] | None,
         token_ids: Sequence[int] | None,
         info: Mapping[str, Any],
+        read_history: Callable[[int], np.ndarray] | None = None,
     ) -> None:
         self.layers, self.positions = tuple(layers), tuple(positions)
         self.tokens = None if tokens is None else tuple(tokens)
         self.token_ids = None if token_ids is None else tuple(token_ids)
         self.info = dict(info)
-        self._read = read
+        self.has_history = read_history is not None
+        self._read, self._read_history = read, read_history
         self._latest: tuple[int, Layer] | None = None
 
     def layer(self, layer: int) -> Layer:
@@ -58,6 +61,20 @@ class Trace:
             q, k, v, scale = self._read(layer)
             latest = self._latest = layer, Layer(_read_only(q), _read_only(k), _read_only(v), scale)
         return latest[1]
+
+    def release(self) -> None:
+        """Forget the layer that was last read from the file."""
+        self._latest = None
+
+    def history(self, layer: int) -> np.ndarray:
+        """The attention that each token had received before each step: [steps, Hkv, T].
+
+        It is summed over all earlier queries, the prompt's too, and over the heads of a group.
+        """
+        q, k, _, _ = self.layer(layer)
+        if self._read_history is None:
+            raise ValueError("this trace has no attention history: capture it with history=True")
+        return _read_only(_history(self._read_history(layer), q, k))
 
     def inputs(self, layer: int, step: int = -1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """q [1, Hq, D] and k, v [1, Hkv, T, D] of one step, ready for `KVCache` and `decode`.
@@ -80,8 +97,11 @@ class Trace:
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, whole or not at all."""
-        layers = {number: self.layer(number) for number in self.layers}
-        scales = {number: layer.scale for number, layer in layers.items()}
+        layers, scales = {}, {}
+        for number in self.layers:
+            q, k, v, scales[number] = self.layer(number)
+            history = {"history": self.history(number)} if self.has_history else {}
+            layers[number] = {"q": q, "k": k, "v": v, **history}
         header = file.Header(scales, list(self.positions), self.tokens, self.token_ids, self.info)
         file.write(path, header, layers)
 
@@ -89,6 +109,12 @@ class Trace:
         origin = self.info.get("model") or self.info.get("source")
         sizes = f"{max(self.positions) + 1:,} tokens, {len(self.positions)} steps"
         return f"Trace({origin}: layers {list(self.layers)}, {sizes})"
+
+
+def check_trace(trace: Any) -> Trace:
+    if not isinstance(trace, Trace):
+        raise ValueError(f"trace must be a Trace, such as traces.load(path), got {trace!r}")
+    return trace
 
 
 def from_arrays(
@@ -101,11 +127,13 @@ def from_arrays(
     tokens: Sequence[str] | None = None,
     token_ids: Sequence[int] | None = None,
     info: Mapping[str, Any] | None = None,
+    history: Array | Mapping[int, Array] | None = None,
 ) -> Trace:
     """A trace of q [steps, Hq, D] and k, v [Hkv, T, D], NumPy or torch, after RoPE.
 
     For several layers, pass dictionaries by layer number; plain arrays become layer 0. By default
-    the steps are the last tokens. The trace shares the arrays' memory where it can.
+    the steps are the last tokens. The trace shares the arrays' memory where it can. For `history`,
+    see `Trace.history`.
     """
     qs, ks, vs = (x if isinstance(x, Mapping) else {0: x} for x in (q, k, v))
     scales = scale if isinstance(scale, Mapping) else dict.fromkeys(qs, scale)
@@ -125,7 +153,13 @@ def from_arrays(
     header = _header(
         positions, tokens, token_ids, {"source": "arrays"} if info is None else info, steps, length
     )
-    return Trace(sorted(layers), layers.__getitem__, *header)
+    if history is None:
+        return Trace(sorted(layers), layers.__getitem__, *header)
+    given = history if isinstance(history, Mapping) else {0: history}
+    if set(given) != set(layers):
+        raise ValueError(f"history must have the layers {list(layers)}, got {list(given)}")
+    histories = {i: _history(given[i], layer.q, layer.k) for i, layer in layers.items()}
+    return Trace(sorted(layers), layers.__getitem__, *header, histories.__getitem__)
 
 
 def load(path: PathLike) -> Trace:
@@ -134,11 +168,16 @@ def load(path: PathLike) -> Trace:
     scales, positions, tokens, token_ids, info = opened.header
     with file.blaming(path):
         header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
-    return Trace(sorted(scales), partial(_read_layer, opened), *header)
+    history = partial(_read_history, opened) if opened.has_history else None
+    return Trace(sorted(scales), partial(_read_layer, opened), *header, history)
+
+
+def _read_history(opened: file.TraceFile, layer: int) -> np.ndarray:
+    return opened.read(layer, "history")[0]
 
 
 def _read_layer(opened: file.TraceFile, layer: int) -> Layer:
-    q, k, v = opened.read(layer)
+    q, k, v = opened.read(layer, "q", "k", "v")
     with file.blaming(opened.path):
         return _layer(q, k, v, opened.header.scales[layer])
 
@@ -158,9 +197,19 @@ def _layer(q: Array, k: Array, v: Array, scale: float | None) -> Layer:
     return Layer(q, k, v, check_scale(scale, q.shape[2]))
 
 
+def _history(history: Array, q: np.ndarray, k: np.ndarray) -> np.ndarray:
+    _arrays.check_array("history", history, ("steps", "Hkv", "T"))
+    if tuple(history.shape) != (shape := (len(q), *k.shape[:2])):
+        raise ValueError(
+            f"history must have shape [steps, Hkv, T] = {list(shape)}, got {list(history.shape)}"
+        )
+    _arrays.check_finite("history", history, _arrays.VALUE_LIMIT)
+    return _arrays.to_numpy(history)
+
+
 def _header(
     positions: Any, tokens: Any, token_ids: Any, info: Any, steps: int, length: int
-) -> tuple:
+) -> tuple[Any, Any, Any, Any]:
     positions = check_integers("positions", positions, 0, length - 1, count=steps)
     if token_ids is not None:
         token_ids = check_integers("token_ids", token_ids, low=0, count=length)

@@ -26,9 +26,7 @@ def explore(
     delta: float = 5.0,
 ) -> "BlockExplorer":
     """Explore the block scores of a trace, by default the bundled one, from these settings."""
-    trace = traces.example() if trace is None else trace
-    if not isinstance(trace, Trace):
-        raise ValueError(f"trace must be a Trace, such as traces.load(path), got {trace!r}")
+    trace = traces.example() if trace is None else traces.check_trace(trace)
     layer = trace.layers[len(trace.layers) // 2] if layer is None else layer
     steps = len(trace.positions)
     return BlockExplorer(

@@ -1,0 +1,25 @@
+"""Selection rules behind one interface: FFD, its peers, oracles, and yours. See docs/methods.md."""
+
+from ffd_lab.methods.base import Attended, Head, Method, Scan
+from ffd_lab.methods.blocks import block_max, mass_above, top
+from ffd_lab.methods.calibrated import Calibration
+from ffd_lab.methods.recorded import head_of
+from ffd_lab.methods.registry import get, names, register
+from ffd_lab.methods.running import Outcome, apply
+
+__all__ = [
+    "Attended",
+    "Calibration",
+    "Head",
+    "Method",
+    "Outcome",
+    "Scan",
+    "apply",
+    "block_max",
+    "get",
+    "head_of",
+    "mass_above",
+    "names",
+    "register",
+    "top",
+]

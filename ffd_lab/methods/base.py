@@ -1,0 +1,173 @@
+"""The interface of a selection rule: `scan` what is cheap to read, then `select` what to attend."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ffd_lab.methods.blocks import attend_blocks, block_sizes
+
+BUDGETS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
+DELTAS = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 12.0, 14.0, 17.0)
+MASSES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999)
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """One KV head at one decode step, in read-only float64.
+
+    Attributes:
+        q: The group's queries [G, D], already scaled, so that `q @ k.T` is in nats.
+        k, v: Keys and values [T, D], the step's own token last.
+        history: For a rule with `needs_history`, the attention that each token has received [T].
+        layer, index, kv_heads: Which layer this is, and which of how many KV heads.
+    """
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    history: np.ndarray | None = None
+    layer: int = 0
+    index: int = 0
+    kv_heads: int = 1
+    _summaries: dict[Hashable, np.ndarray] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("q", "k", "v", "history"):  # the next rule is given the same arrays
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _read_only(getattr(self, name)))
+
+    @cached_property
+    def exact(self) -> np.ndarray:
+        """The true scores [G, T]. A rule that selects by them has read every key."""
+        return _read_only(self.q @ self.k.T)
+
+    def blocks(self, size: int) -> np.ndarray:
+        """The keys as [blocks, size, D]. The newest key is repeated to fill the last block."""
+        padded = np.pad(self.k, ((0, -len(self.k) % size), (0, 0)), mode="edge")
+        return padded.reshape(-1, size, self.k.shape[1])
+
+    def summary(
+        self, function: Callable[..., np.ndarray], size: int, *arguments: Hashable
+    ) -> np.ndarray:
+        """`function(k, v, *arguments)` of the full blocks, k and v [blocks, size, D].
+
+        It must give a row for each block from that block alone. A sweep then calls it only once
+        for all steps, as a cache would.
+        """
+        count, key = len(self.k) // size, (function, size, arguments)
+        known = self._summaries.get(key)
+        if known is None or len(known) < count:
+            k, v = (x[: count * size].reshape(count, size, x.shape[1]) for x in (self.k, self.v))
+            known = self._summaries[key] = function(k, v, *arguments)
+            known.flags.writeable = False
+        return known[:count]
+
+
+class Scan(NamedTuple):
+    """What a rule learns before it chooses.
+
+    Attributes:
+        scores: Its view of each block, [G, blocks] or [blocks]. The last block may be short.
+        nbytes: All that it read to learn this, with 16-bit numbers at 2 bytes.
+        pseudo_max: Its stand-in for each query head's best score [G], if it has one.
+        notes: Anything else that `select` needs.
+    """
+
+    scores: np.ndarray
+    nbytes: float
+    block_size: int = 1
+    pseudo_max: np.ndarray | None = None
+    notes: Any = None
+
+
+class Attended(NamedTuple):
+    """The outcome of n selections."""
+
+    output: np.ndarray  # [n, G, D]
+    lse: np.ndarray  # [n, G]
+    skipped_mass: np.ndarray | None = None  # [n, G]: the rule's own estimate, if it makes one
+
+
+class Method(ABC):
+    """A selection rule: a dataclass of its settings, with `scan` and `select`.
+
+    Its first setting is its *knob*, which trades bytes for error. If only `select` and `nbytes`
+    read the knob, a sweep scans once for all its values.
+
+    Class attributes:
+        name: What tables and legends call it. By default the class's name.
+        gqa: How the query heads of a group come to one selection, in words.
+        values: The knob's usual range. It may be left out for `budget`, `delta` and `p`.
+        needs_history: Whether the rule reads `head.history`.
+        evicts: Whether a skipped token is gone for good. Its history is then -inf.
+    """
+
+    name: str
+    gqa: ClassVar[str]
+    values: ClassVar[Sequence[float]] = ()
+    needs_history: ClassVar[bool] = False
+    evicts: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):  # an inherited name would mix two rules in one curve
+            cls.name = cls.__name__
+
+    @abstractmethod
+    def scan(self, head: Head) -> Scan:
+        """Score the blocks, and count the bytes that this reads."""
+
+    @abstractmethod
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        """The blocks that the whole group attends: bool [blocks]."""
+
+    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        """All bytes of the step: by default the scan's, and the kept tokens' keys and values."""
+        tokens = block_sizes(len(head.k), scan.block_size)[kept].sum()
+        return scan.nbytes + 4 * head.k.shape[1] * tokens
+
+    def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
+        """Attention over each of n selections, kept [n, blocks]: by default with exact scores."""
+        return Attended(*attend_blocks(head.exact, head.v, kept, scan.block_size))
+
+    @property
+    def knob(self) -> str:
+        return next(iter(self.settings()))
+
+    def settings(self) -> dict[str, Any]:
+        """Each setting by name, the knob first."""
+        this: Any = self
+        return {item.name: getattr(self, item.name) for item in dataclasses.fields(this)}
+
+    def variant(self) -> dict[str, Any]:
+        """The settings, the knob aside, that differ from the rule's defaults."""
+        this: Any = self
+        usual = {item.name: item.default for item in dataclasses.fields(this)}
+        return {name: x for name, x in list(self.settings().items())[1:] if x != usual[name]}
+
+    def replace(self, **changes: Any) -> Self:
+        """The same rule with other settings."""
+        if unknown := sorted(set(changes) - set(self.settings())):
+            raise ValueError(
+                f"{self.name} has no setting {unknown[0]!r}: it has {', '.join(self.settings())}"
+            )
+        return self._replace(changes)
+
+    def usual_values(self) -> Sequence[float]:
+        """The knob's values in a sweep that names none."""
+        by_name = {"budget": BUDGETS, "delta": DELTAS, "p": MASSES}
+        return tuple(self.values) or by_name.get(self.knob) or [self.settings()[self.knob]]
+
+    def _replace(self, changes: dict[str, Any]) -> Self:
+        this: Any = self
+        return dataclasses.replace(this, **changes)
+
+
+def _read_only(x: np.ndarray) -> np.ndarray:
+    view = np.asarray(x, np.float64).view()
+    view.flags.writeable = False
+    return view

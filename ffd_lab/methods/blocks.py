@@ -1,0 +1,100 @@
+"""What rules are made of. T tokens lie in blocks, of which the last may be short."""
+
+import math
+
+import numpy as np
+
+from ffd_lab.reference.attention import Part, attend
+
+
+def block_sizes(tokens: int, size: int) -> np.ndarray:
+    """The number of tokens in each block: [blocks]."""
+    sizes = np.full(-(-tokens // size), size)
+    sizes[-1] -= -tokens % size
+    return sizes
+
+
+def block_max(scores: np.ndarray, size: int) -> np.ndarray:
+    """The best of each block: [..., T] -> [..., blocks]."""
+    return _reduce(np.maximum, scores, size)
+
+
+def block_sum(weights: np.ndarray, size: int) -> np.ndarray:
+    """The sum of each block: [..., T] -> [..., blocks]."""
+    return _reduce(np.add, weights, size)
+
+
+def top(scores: np.ndarray, share: float, *, first: int = 0, last: int = 0) -> np.ndarray:
+    """The best `share` of scores [blocks], rounded up: bool [blocks]. Ties go to the newest.
+
+    The `first` and `last` so many blocks are always among them.
+    """
+    if np.ndim(scores) != 1:
+        raise ValueError(
+            f"scores must have shape [blocks], got {list(np.shape(scores))}: join the query heads "
+            "first, as with scores.max(axis=0)"
+        )
+    ranked, blocks = np.array(scores, np.float64), len(scores)
+    if np.isnan(ranked).any():
+        raise ValueError("scores hold NaN")
+    ranked[:first] = ranked[max(0, blocks - last) :] = np.inf
+    count = min(blocks, max(count_of(share, blocks), first + last))
+    cut = np.partition(ranked, -count)[-count]
+    kept = ranked > cut
+    kept[np.flatnonzero(ranked == cut)[np.count_nonzero(kept) - count :]] = True
+    return kept
+
+
+def count_of(share: float, total: int) -> int:
+    """`share` of `total`, rounded up, and at least 1."""
+    return max(1, math.ceil(round(share * total, 9)))
+
+
+def mass_above(scores: np.ndarray) -> np.ndarray:
+    """For each token, the softmax weight of those ranked above it: [G, T] -> [G, T].
+
+    So `mass_above(scores) < p` is each head's smallest set with a mass of at least p.
+    """
+    order = np.argsort(-scores, axis=-1)
+    weights = np.exp(np.take_along_axis(scores - scores.max(axis=-1, keepdims=True), order, -1))
+    # From the weakest up, so that small weights are not lost against a sum near 1.
+    rest = weights[:, ::-1].cumsum(axis=-1)[:, ::-1]
+    above = np.empty(scores.shape)
+    np.put_along_axis(above, order, 1 - rest / rest[:, :1], -1)
+    return np.where(scores > -np.inf, above.clip(max=np.nextafter(1, 0)), np.inf)
+
+
+def weights_of(scores: np.ndarray) -> np.ndarray:
+    """The softmax of scores [G, n]."""
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def attend_blocks(scores: np.ndarray, v: np.ndarray, kept: np.ndarray, size: int) -> Part:
+    """Attention of scores [G, T] and v [T, D] over each selection in kept [n, blocks]: [n, G, ...].
+
+    Each block's share is worked out once, so that more selections cost little.
+    """
+    (heads, tokens), peak = scores.shape, scores.max(axis=-1, keepdims=True)
+    weights, chosen = np.exp(scores - peak), kept.astype(np.float64)
+    total = chosen @ block_sum(weights, size).T
+    if size < 8:
+        by_token = chosen.repeat(size, axis=-1)[:, None, :tokens] * weights
+        sums = by_token.reshape(-1, tokens) @ v
+    else:
+        full = tokens - tokens % size
+        whole = weights[:, :full].reshape(heads, -1, size).swapaxes(0, 1)
+        shares = whole @ v[:full].reshape(-1, size, v.shape[1])
+        sums = chosen[:, : len(shares)] @ shares.reshape(-1, heads * v.shape[1])
+        sums += chosen[:, -1:] * (weights[:, full:] @ v[full:]).ravel()
+    lost = (total < 1e-200).any(axis=-1)  # all that was kept lies too far below the peak
+    total[lost] = 1
+    part = Part(sums.reshape(len(kept), heads, -1) / total[..., None], np.log(total) + peak.T)
+    for i in np.flatnonzero(lost):
+        masked = np.where(kept[i].repeat(size)[:tokens], scores, -np.inf)
+        part.output[i], part.lse[i] = attend(masked, v)
+    return part
+
+
+def _reduce(operation: np.ufunc, x: np.ndarray, size: int) -> np.ndarray:
+    return x if size == 1 else operation.reduceat(x, np.arange(0, x.shape[-1], size), axis=-1)

@@ -1,0 +1,145 @@
+"""A config with its own δ for each layer and query head, and its file. See docs/formats.md."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ffd_lab._checks import check_deltas, check_integer, check_number
+from ffd_lab._files import PathLike, check_version, read_json, replacing
+from ffd_lab.config import Config, check_config
+from ffd_lab.methods.base import Attended, Head, Method, Scan
+from ffd_lab.methods.ffd import FFD, within
+
+VERSION = 1
+_FORMAT = "ffd_lab.calibration"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration(Method):
+    """What `calibrate` gives. `hf.enable`, `evals.run` and `sweep` take it in place of a config.
+
+    Attributes:
+        shift: Nats added to every δ, down to 0.
+        config: All settings but δ.
+        delta: For each layer, δ in nats for each query head.
+        info: The "model", the "target", and what was reached on the "fitted" and "held_out" text.
+    """
+
+    shift: float = 0.0
+    config: Config
+    delta: Mapping[int, Sequence[float]] = field(repr=False)
+    info: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    gqa = FFD.gqa
+    values = (-2.0, -1.0, 0.0, 1.0, 2.0)
+
+    def __post_init__(self) -> None:
+        check_config(self.config)
+        check_number("shift", self.shift, -1e3, 1e3)
+        if not isinstance(self.info, Mapping):
+            raise ValueError(f"info must be a dictionary, got {self.info!r}")
+        if not isinstance(self.delta, Mapping) or not self.delta:
+            raise ValueError("delta must map layers to a δ for each query head")
+        checked = {}
+        for layer, each in self.delta.items():
+            name = f"delta of layer {check_integer('a layer in delta', layer, low=0)}"
+            if not isinstance(each, list | tuple | np.ndarray) or not len(each):
+                raise ValueError(
+                    f"{name} must be a list with a δ for each query head, got {each!r}"
+                )
+            checked[int(layer)] = check_deltas(each, len(each), name)
+        object.__setattr__(self, "delta", checked)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self._rule.name}-calibrated"
+
+    def settings(self) -> dict[str, Any]:
+        return {"shift": self.shift}
+
+    def variant(self) -> dict[str, Any]:
+        target = self.info.get("target")
+        aims = target.items() if isinstance(target, Mapping) else ()
+        return self._rule.variant() | {f"target_{name}": x for name, x in aims}
+
+    def deltas(self, layer: int, query_heads: int) -> tuple[float, ...]:
+        """One layer's δ, shifted."""
+        if layer not in self.delta:
+            raise ValueError(f"the calibration has no layer {layer}, only {list(self.delta)}")
+        if len(self.delta[layer]) != query_heads:
+            raise ValueError(
+                f"the calibration is for another model: it has {len(self.delta[layer])} query "
+                f"heads in layer {layer}, and this has {query_heads}"
+            )
+        return tuple(max(0.0, delta + self.shift) for delta in self.delta[layer])
+
+    def scan(self, head: Head) -> Scan:
+        return self._rule.scan(head)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        deltas = np.reshape(self.deltas(head.layer, head.kv_heads * len(head.q)), (-1, len(head.q)))
+        return within(scan.notes.shortfall, deltas[head.index, :, None])
+
+    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return self._rule.nbytes(head, scan, kept)
+
+    def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
+        return self._rule.attend(head, scan, kept)
+
+    def report(self) -> str:
+        """What was reached, in words."""
+        lines = [", ".join([self.name, *(f"{name}={x}" for name, x in self.variant().items())])]
+        for text in ("fitted", "held_out"):
+            if reached := self.info.get(text):
+                figures = ", ".join(f"{name} {x:.4g}" for name, x in reached.items())
+                lines.append(f"  {text.replace('_', '-')} text: {figures}")
+        return "\n".join(lines)
+
+    def save(self, path: PathLike) -> None:
+        """Write a JSON file, whole or not at all, with a line for each layer."""
+        settings = {name: x for name, x in asdict(self.config).items() if name != "delta"}
+        head = {"format": _FORMAT, "version": VERSION, "info": self.info, "config": settings}
+        rows = [
+            f'    "{layer}": {json.dumps([min(x, 1e9) for x in self.deltas(layer, len(each))])}'
+            for layer, each in self.delta.items()
+        ]
+        text = (
+            json.dumps(head, indent=2)[:-2] + ',\n  "delta": {\n' + ",\n".join(rows) + "\n  }\n}\n"
+        )
+        with replacing(path) as draft:
+            draft.write_text(text, "utf-8", newline="\n")
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        stored = read_json(path)
+        if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+            raise ValueError(f"{path} is not a calibration of ffd_lab")
+        check_version(path, stored.get("version"), VERSION)
+        try:
+            _check_names("the file", stored, {"format", "version", "config", "delta"}, {"info"})
+            names = {item.name for item in fields(Config)} - {"delta"}
+            _check_names("config", stored["config"], names, set())
+            layers = stored["delta"]
+            if not isinstance(layers, dict) or not all(x.isdecimal() for x in layers):
+                raise ValueError("delta must map layer numbers to lists")
+            delta = {int(layer): each for layer, each in layers.items()}
+            return cls(config=Config(**stored["config"]), delta=delta, info=stored.get("info", {}))
+        except ValueError as error:
+            raise ValueError(f"cannot read the calibration {path}: {error}") from None
+
+    @cached_property
+    def _rule(self) -> FFD:
+        return FFD.from_config(self.config)
+
+
+def _check_names(what: str, found: Any, needed: set[str], optional: set[str]) -> None:
+    if not isinstance(found, dict):
+        raise ValueError(f"{what} must be a JSON object, got {found!r}")
+    if unknown := sorted(set(found) - needed - optional):
+        raise ValueError(f"{what} has the unknown entry {unknown[0]!r}")
+    if missing := sorted(needed - set(found)):
+        raise ValueError(f"{what} lacks {missing[0]!r}")

@@ -1,0 +1,250 @@
+"""Published rules. docs/methods.md gives each one's source, and where this departs from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ffd_lab._checks import check_choice, check_delta, check_integer, check_number
+from ffd_lab.methods.base import Attended, Head, Method, Scan
+from ffd_lab.methods.blocks import block_max, block_sizes, count_of, mass_above, top, weights_of
+
+
+@dataclass(frozen=True)
+class StreamingLLM(Method):
+    """The first `sink_tokens` and the newest tokens, `budget` of all in total."""
+
+    budget: float = 0.1
+    sink_tokens: int = 4
+
+    name = "streaming"
+    gqa = "all heads keep the same positions"
+
+    def __post_init__(self) -> None:
+        check_number("budget", self.budget, 0, 1)
+        check_integer("sink_tokens", self.sink_tokens, low=0)
+
+    def scan(self, head: Head) -> Scan:
+        return Scan(np.arange(len(head.k)), nbytes=0)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return top(scan.scores[0], self.budget, first=self.sink_tokens, last=1)
+
+
+@dataclass(frozen=True)
+class H2O(Method):
+    """The newest tokens, for `recent` of the budget, and those with the most attention so far."""
+
+    budget: float = 0.1
+    recent: float = 0.5
+
+    name = "h2o"
+    gqa = "attention is summed over the group"
+    needs_history = evicts = True
+
+    def __post_init__(self) -> None:
+        check_number("budget", self.budget, 0, 1)
+        check_number("recent", self.recent, 0, 1)
+
+    def scan(self, head: Head) -> Scan:
+        assert head.history is not None
+        return Scan(head.history, nbytes=0)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        history = scan.scores[0]
+        window = count_of(self.budget * self.recent, len(history))
+        return top(history, self.budget, last=window) & (history > -np.inf)
+
+    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return (4 * head.k.shape[1] + 2) * np.count_nonzero(kept)  # with each token's running sum
+
+
+@dataclass(frozen=True)
+class Quest(Method):
+    """The blocks with the highest bound on their scores, from each channel's least and greatest.
+
+    The newest block is always kept, and so are the first `sink_tokens` and the newest
+    `recent_tokens`. With `shared`, the group has one budget in place of one for each head.
+    """
+
+    budget: float = 0.1
+    block_size: int = 16
+    sink_tokens: int = 0
+    recent_tokens: int = 0
+    shared: bool = False
+
+    name = "quest"
+    gqa = "the union of each head's blocks; with shared, the softmax of the bounds is summed"
+
+    def __post_init__(self) -> None:
+        check_number("budget", self.budget, 0, 1)
+        check_integer("block_size", self.block_size, low=1)
+        check_integer("sink_tokens", self.sink_tokens, low=0)
+        check_integer("recent_tokens", self.recent_tokens, low=0)
+        check_choice("shared", self.shared, (False, True))
+
+    def scan(self, head: Head) -> Scan:
+        ranges = head.summary(_ranges, self.block_size)
+        if len(rest := head.k[len(ranges) * self.block_size :]):
+            ranges = np.vstack([ranges, _ranges(rest[None], rest)])
+        bounds = np.hstack([head.q.clip(max=0), head.q.clip(min=0)]) @ ranges.T
+        # The newest block is kept whatever its bound, which is therefore not read.
+        return Scan(bounds, 2 * ranges[:-1].size, self.block_size)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        size, tokens = self.block_size, len(head.k)
+        newest = scan.scores.shape[1] - max(0, tokens - max(1, self.recent_tokens)) // size
+        ends = {"first": -(-self.sink_tokens // size), "last": newest}
+        if self.shared:
+            return top(weights_of(scan.scores).sum(axis=0), self.budget, **ends)
+        return np.logical_or.reduce([top(row, self.budget, **ends) for row in scan.scores])
+
+
+@dataclass(frozen=True)
+class QuestEnds(Quest):
+    """Quest in its best form: both ends of the text kept, and one budget for the group."""
+
+    sink_tokens: int = 16
+    recent_tokens: int = 128
+    shared: bool = True
+
+    name = "quest-ends"
+
+
+def _ranges(k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Each channel's least, then each channel's greatest: [blocks, size, D] -> [blocks, 2D]."""
+    return np.hstack([k.min(axis=1), k.max(axis=1)])
+
+
+@dataclass(frozen=True)
+class SparQ(Method):
+    """The tokens that score best on the largest `channels` of q (a share of D), and the newest.
+
+    With `mean_value`, the estimated weight of the rest goes to the mean of all values. By default
+    it does so only without GQA.
+    """
+
+    budget: float = 0.1
+    channels: float = 0.25
+    recent: float = 0.25
+    sink_tokens: int = 0
+    mean_value: bool | None = None
+
+    name = "sparq"
+    gqa = "channels by the sum of |q|, and tokens by the sum of estimated weights"
+
+    def __post_init__(self) -> None:
+        for name in ("budget", "channels", "recent"):
+            check_number(name, getattr(self, name), 0, 1)
+        check_integer("sink_tokens", self.sink_tokens, low=0)
+        check_choice("mean_value", self.mean_value, (None, False, True))
+
+    def scan(self, head: Head) -> Scan:
+        chosen = top(np.abs(head.q).sum(axis=0), self.channels)
+        q = head.q * chosen
+        covered = np.abs(q).sum(axis=-1) / np.abs(head.q).sum(axis=-1).clip(min=1e-300)
+        scores = q @ head.k.T / np.sqrt(covered.clip(min=1e-300))[:, None]
+        mean = head.k.shape[1] * self._reallocates(head)
+        nbytes = 2 * (len(head.k) * np.count_nonzero(chosen) + mean)
+        return Scan(scores, nbytes, notes=weights_of(scores))
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        window = count_of(self.budget * self.recent, len(head.k))
+        return top(scan.notes.sum(axis=0), self.budget, first=self.sink_tokens, last=window)
+
+    def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
+        read = super().attend(head, scan, kept)
+        if not self._reallocates(head):
+            return read
+        rest = ~kept @ scan.notes.T
+        output = read.output + rest[..., None] * (head.v.mean(axis=0) - read.output)
+        return Attended(output, read.lse - np.log((kept @ scan.notes.T).clip(min=1e-300)), rest)
+
+    def _reallocates(self, head: Head) -> bool:
+        return len(head.q) == 1 if self.mean_value is None else self.mean_value
+
+
+@dataclass(frozen=True)
+class SparQTuned(SparQ):
+    """SparQ in its best form: an eighth of the channels, and the mean value under GQA too."""
+
+    channels: float = 0.125
+    mean_value: bool | None = True
+
+    name = "sparq-tuned"
+
+
+@dataclass(frozen=True)
+class Twilight(Method):
+    """Of Quest's `candidates`, the fewest tokens that hold mass `p` by their `bits`-bit keys.
+
+    With candidates=1 there is no Quest stage, and its bytes are saved.
+    """
+
+    p: float = 0.95
+    candidates: float = 0.25
+    bits: int = 4
+    sink_tokens: int = 0
+    recent_tokens: int = 0
+
+    name = "twilight"
+    gqa = "the union of each head's candidates, then of each head's tokens"
+
+    def __post_init__(self) -> None:
+        check_number("p", self.p, 1e-9, 1)
+        check_number("candidates", self.candidates, 0, 1)
+        check_integer("bits", self.bits, 1, 16)
+        self._base()
+
+    def scan(self, head: Head) -> Scan:
+        (tokens, dim), base = head.k.shape, self._base()
+        scores = head.q @ head.summary(_rounded_by_token, 1, self.bits).T
+        offered, nbytes = np.ones(tokens, bool), 0.0
+        if self.candidates < 1:
+            bounds = base.scan(head)
+            offered = base.select(head, bounds).repeat(base.block_size)[:tokens]
+            nbytes = bounds.nbytes
+        nbytes += np.count_nonzero(offered) * (dim * self.bits / 8 + 4)  # with scale and zero
+        scores = np.where(offered, scores, -np.inf)
+        above = mass_above(scores).min(axis=0)
+        above[: self.sink_tokens] = above[max(0, tokens - self.recent_tokens) :] = 0
+        return Scan(scores, nbytes, notes=above)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return scan.notes < self.p
+
+    def _base(self) -> Quest:
+        return Quest(self.candidates, 16, self.sink_tokens, self.recent_tokens)
+
+
+def _rounded_by_token(k: np.ndarray, v: np.ndarray, bits: int) -> np.ndarray:
+    """Each key on even levels from its least to its greatest channel: [T, 1, D] -> [T, D]."""
+    low, high = k.min(axis=-1), k.max(axis=-1)
+    step = np.maximum(high - low, 1e-9) / (2**bits - 1)
+    return np.rint((k[:, 0] - low) / step) * step + low
+
+
+@dataclass(frozen=True)
+class BLASST(Method):
+    """Reads all keys in order, and the values of blocks within `delta` = -ln λ of the best yet."""
+
+    delta: float = 5.0
+    block_size: int = 128
+
+    name = "blasst"
+    gqa = "a block is skipped only if every head would skip it"
+
+    def __post_init__(self) -> None:
+        check_delta(self.delta)
+        check_integer("block_size", self.block_size, low=1)
+
+    def scan(self, head: Head) -> Scan:
+        scores = block_max(head.exact, self.block_size)
+        shortfall = (np.maximum.accumulate(scores, axis=-1) - scores).min(axis=0)
+        return Scan(scores, 2 * head.k.size, self.block_size, notes=shortfall)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return scan.notes <= self.delta
+
+    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        tokens = block_sizes(len(head.k), self.block_size)[kept].sum()
+        return scan.nbytes + 2 * head.v.shape[1] * tokens  # the keys are not read twice

@@ -1,0 +1,125 @@
+"""The one list of rules, which tests, sweeps, explorers and evaluations all draw on."""
+
+import dataclasses
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
+
+from ffd_lab.config import Config
+from ffd_lab.methods import oracles, peers
+from ffd_lab.methods.base import Method
+from ffd_lab.methods.calibrated import Calibration
+from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.narrow import Narrow
+
+MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
+M = TypeVar("M", bound=type[Method])
+
+_BUILT_IN: dict[str, Method] = {
+    method.name: method
+    for method in (
+        *(FFD(preset=name) for name in ("released", "paper", "centered", "lean")),
+        Narrow(),
+        peers.StreamingLLM(),
+        peers.H2O(),
+        peers.Quest(),
+        peers.QuestEnds(),
+        peers.SparQ(),
+        peers.SparQTuned(),
+        peers.Twilight(),
+        peers.BLASST(),
+        oracles.OracleTopK(),
+        oracles.OracleTopP(),
+        oracles.OracleTopDelta(),
+    )
+}
+_registered = dict(_BUILT_IN)
+
+
+def register(rule: M) -> M:
+    """A class decorator that makes a rule known by its name. Running it again replaces the rule."""
+    method = get(rule)
+    if method.name in _BUILT_IN:
+        raise ValueError(f"{method.name!r} is a built-in rule: choose another name")
+    if not re.fullmatch(r"[^:,]+", method.name):
+        raise ValueError(f"a rule's name cannot be empty or hold ':' or ',', got {method.name!r}")
+    _registered[method.name] = method
+    return rule
+
+
+def names(*, built_in: bool = False) -> list[str]:
+    """The registered rules, or only those that come with the package."""
+    return list(_BUILT_IN if built_in else _registered)
+
+
+def get(method: MethodLike) -> Method:
+    """A rule from itself, its class, a `Config`, a calibration's file, or its name.
+
+    A name may carry the knob's value and other settings: "quest:0.2,block_size=32".
+    """
+    if isinstance(method, Config):
+        return FFD.from_config(method)
+    if isinstance(method, os.PathLike) or (isinstance(method, str) and method.endswith(".json")):
+        return Calibration.load(method)
+    if isinstance(method, str):
+        return _parse(method)
+    if isinstance(method, type) and issubclass(method, Method):
+        kind = method
+        try:
+            method = kind()
+        except TypeError as error:
+            raise ValueError(
+                f"{kind.__name__} needs scan, select and a default for each setting: {error}"
+            ) from None
+    if not isinstance(method, Method):
+        raise ValueError(
+            "a method must be a Config such as Config.centered(), a name such as 'quest:0.1', or "
+            f"a subclass of Method, got {method!r}"
+        )
+    return _checked(method)
+
+
+def parse_value(text: str, like: Any = None) -> Any:
+    """A setting as it is typed: a number, true or false, unless what it is `like` is a word."""
+    if isinstance(like, str):
+        return text.strip()
+    with suppress(ValueError):
+        return json.loads(text.strip().lower().replace("inf", "Infinity"))
+    with suppress(ValueError):
+        return float(text)
+    return text.strip()
+
+
+def _parse(text: str) -> Method:
+    first, *others = text.split(",")
+    name, colon, value = first.strip().partition(":")
+    if name not in _registered:
+        raise ValueError(f"there is no method {name!r}: choose from {', '.join(_registered)}")
+    method = _registered[name]
+    changes = {method.knob: value} if colon else {}
+    for other in others:
+        setting, equals, value = other.partition("=")
+        if not equals:
+            raise ValueError(f"a method is written NAME:VALUE,SETTING=VALUE, got {text!r}")
+        changes[setting.strip()] = value
+    usual = method.settings()
+    return method.replace(**{key: parse_value(x, usual.get(key)) for key, x in changes.items()})
+
+
+def _checked(method: Method) -> Method:
+    kind = type(method)
+    undeclared = set(vars(kind).get("__annotations__", ())) - {"name", "gqa", "values"}
+    if not dataclasses.is_dataclass(kind) or (
+        undeclared and "__dataclass_fields__" not in vars(kind)
+    ):
+        raise ValueError(f"{kind.__name__} must be a dataclass: put @dataclass above the class")
+    if not method.settings():
+        raise ValueError(f"{kind.__name__} needs a setting to sweep, such as `budget: float = 0.1`")
+    if not isinstance(getattr(method, "gqa", None), str):
+        raise ValueError(
+            f"{kind.__name__} must say how the query heads of a group come to one selection: "
+            'add gqa = "..."'
+        )
+    return method

@@ -1,0 +1,71 @@
+"""Run a rule on a head, and check what it returns: it may be anyone's code."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ffd_lab._checks import check_integer, check_number
+from ffd_lab.methods.base import Attended, Head, Method, Scan
+from ffd_lab.methods.registry import MethodLike, get
+
+
+class Outcome(NamedTuple):
+    """What n settings of one rule did with one head."""
+
+    scan: Scan
+    kept: np.ndarray  # bool [n, blocks]
+    nbytes: np.ndarray  # [n]
+    attended: Attended
+
+
+def apply(method: MethodLike, head: Head) -> Outcome:
+    """Run one rule on one head. The outcome's arrays have a first axis of 1."""
+    method = get(method)
+    scan = checked_scan(method, head)
+    return finish(method, head, scan, [checked_selection(method, head, scan)])
+
+
+def checked_scan(method: Method, head: Head) -> Scan:
+    """The rule's scan, with its scores as read-only [G, blocks]."""
+    if method.needs_history and head.history is None:
+        raise ValueError(f"{method.name} needs attention history: capture with history=True")
+    scan, where = method.scan(head), f"{method.name}.scan"
+    if not isinstance(scan, Scan):
+        raise ValueError(f"{where} must return a Scan, got {type(scan).__name__}")
+    size = check_integer(f"block_size from {where}", scan.block_size, low=1)
+    check_number(f"nbytes from {where}", scan.nbytes, 0, 1e30)
+    scores, shape = np.asarray(scan.scores, np.float64), (len(head.q), -(-len(head.k) // size))
+    if scores.shape not in (shape, shape[1:]):
+        raise ValueError(
+            f"{where} must give scores [G, blocks] = {list(shape)} for {len(head.k):,} tokens in "
+            f"blocks of {size} (the last may be short), got {list(scores.shape)}"
+        )
+    if np.isnan(scores).any():
+        raise ValueError(f"{where} gave scores that hold NaN")
+    return scan._replace(scores=np.broadcast_to(scores, shape))
+
+
+def checked_selection(method: Method, head: Head, scan: Scan) -> tuple[np.ndarray, float]:
+    """The kept blocks, and the bytes of the whole step."""
+    kept, shape = np.array(method.select(head, scan)), scan.scores.shape[1:]
+    if kept.dtype != bool or kept.shape != shape:
+        raise ValueError(
+            f"{method.name}.select must return bool [blocks] = {list(shape)}, one choice for the "
+            f"whole group, got {kept.dtype} {list(kept.shape)}"
+        )
+    if not kept.any():
+        raise ValueError(f"{method.name}.select kept nothing, and softmax needs one token")
+    return kept, check_number("nbytes", method.nbytes(head, scan, kept), 0, 1e30)
+
+
+def finish(
+    method: Method, head: Head, scan: Scan, selections: Sequence[tuple[np.ndarray, float]]
+) -> Outcome:
+    kept, nbytes = map(np.array, zip(*selections, strict=True))
+    attended, shape = method.attend(head, scan, kept), (len(kept), *head.q.shape)
+    if not isinstance(attended, Attended) or np.shape(attended.output) != shape:
+        raise ValueError(f"{method.name}.attend must return Attended, with output {list(shape)}")
+    if not np.isfinite(attended.output).all():
+        raise ValueError(f"{method.name}.attend gave an output that is not finite")
+    return Outcome(scan, kept, nbytes, attended)

@@ -1,0 +1,7 @@
+"""Compare rules on traces, and find δ for a model. See docs/sweeps.md."""
+
+from ffd_lab.sweeps.calibration import calibrate, fit
+from ffd_lab.sweeps.fronts import pareto, summary, traffic_at
+from ffd_lab.sweeps.runner import sweep
+
+__all__ = ["calibrate", "fit", "pareto", "summary", "sweep", "traffic_at"]

@@ -1,0 +1,126 @@
+"""From methods and lists of settings to the points of a sweep."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+
+from ffd_lab._checks import check_memory
+from ffd_lab.methods import Calibration, Method, get
+from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.identity import plain
+
+
+class Point(NamedTuple):
+    """One setting of one rule, or why it cannot be made."""
+
+    name: str
+    variant: str
+    settings: dict[str, Any]  # the knob first
+    method: Method | None
+    failure: str | None = None
+
+    def columns(self) -> dict[str, Any]:
+        knob, value = next(iter(self.settings.items()))
+        place = {"method": self.name, "variant": self.variant or "default"}
+        return place | {"knob": knob, "value": value} | self.settings
+
+
+def families(methods: Any, grid: Mapping[str, Any]) -> list[list[Point]]:
+    """The points, in families that differ only in their knob."""
+    rules = _rules(methods)
+    lists = {name: as_list(name, values) for name, values in grid.items()}
+    known = dict.fromkeys(name for _, rule, _ in rules for name in rule.settings())
+    if unknown := [name for name in lists if name not in known]:
+        raise ValueError(f"no method here has the setting {unknown[0]!r}: they have {list(known)}")
+    found: dict[tuple[str, str], dict[Any, Point]] = {}
+    for name, rule, wants_range in rules:
+        axes = {key: values for key, values in lists.items() if key in rule.settings()}
+        if wants_range:
+            axes.setdefault(rule.knob, list(rule.usual_values()))
+        count = math.prod(map(len, axes.values()))
+        check_memory(f"a grid of {count:,} points", 4000 * count)
+        combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+        points = [_point(name, rule, changes) for changes in combinations]
+        _check_each_value_works(axes, combinations, points)
+        for point in points:
+            family = found.setdefault((point.name, point.variant), {})
+            family.setdefault(point.settings[rule.knob], point)
+            _check_same_rule(next(iter(family.values())), point)
+    return [list(family.values()) for family in found.values()]
+
+
+def as_list(name: str, values: Any) -> list[Any]:
+    """One value or several, as a list with no repeats."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    with suppress(TypeError):
+        check_memory(f"{name}, with {len(values):,} values,", 100 * len(values))  # type: ignore[arg-type]
+    if not (items := list(values)):
+        raise ValueError(f"{name} is empty")
+    with suppress(TypeError):  # not all values can be hashed
+        return list(dict.fromkeys(items))
+    return items
+
+
+def _rules(methods: Any) -> list[tuple[str, Method, bool]]:
+    """Each rule's name, the rule, and whether it was given without a value for its knob."""
+    if isinstance(methods, Mapping) and methods:
+        named = list(methods.items())
+    else:
+        named = [(None, given) for given in as_list("methods", methods)]
+    rules = []
+    for name, given in named:
+        rule = get(given)
+        bare = isinstance(given, str) and not given.endswith(".json") and ":" not in given
+        bare = bare and f",{rule.knob}=" not in given.replace(" ", "")
+        rules.append(
+            (rule.name if name is None else str(name), rule, bare or isinstance(given, type))
+        )
+    return rules
+
+
+def _point(name: str, rule: Method, changes: dict[str, Any]) -> Point:
+    method, failure = None, None
+    try:
+        method = rule.replace(**changes)
+        settings, variant = method.settings(), method.variant()
+    except ValueError as error:
+        failure, settings = f"ValueError: {error}", rule.settings() | changes
+        variant = rule.variant() | {key: x for key, x in changes.items() if key != rule.knob}
+    words = " ".join(f"{key}={plain(x)}" for key, x in variant.items())
+    return Point(name, words, {key: plain(x) for key, x in settings.items()}, method, failure)
+
+
+def _check_each_value_works(
+    axes: dict[str, list[Any]], combinations: list[dict[str, Any]], points: list[Point]
+) -> None:
+    """Two values may clash, which fails that point alone. One that never works is a mistake."""
+    for name, values in axes.items() if any(point.failure for point in points) else ():
+        for value in values:
+            with_it = [
+                p for p, used in zip(points, combinations, strict=True) if used[name] is value
+            ]
+            if all(point.failure for point in with_it):
+                cause = str(with_it[0].failure).removeprefix("ValueError: ")
+                raise ValueError(f"{with_it[0].name}: {cause}")
+
+
+def _check_same_rule(first: Point, second: Point) -> None:
+    """Points of one name and variant make one curve, so must differ in the knob alone."""
+    a, b = first.method, second.method
+    if a is None or b is None or a is b:
+        return
+    if type(a) is not type(b) or _hidden(a) != _hidden(b):
+        raise ValueError(
+            f"two different methods are called {first.name!r}: name them in a dictionary"
+        )
+
+
+def _hidden(method: Method) -> Any:
+    """What tells two rules apart though their settings are the same."""
+    if isinstance(method, Calibration):
+        return method.delta
+    return method.preset if isinstance(method, FFD) else None

@@ -1,0 +1,108 @@
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+from support import ROOT, small_trace
+
+import ffd_lab as ffd
+from ffd_lab import Config
+from ffd_lab.cli import main
+from ffd_lab.methods import Calibration
+from ffd_lab.reference.explain import relative_error
+from ffd_lab.sweeps import fit, traffic_at
+from ffd_lab.sweeps.calibration import allocate
+
+VERSION_1 = ROOT / "tests/data/calibration_v1.json"
+
+
+def some_steps(trace, steps):
+    layers = {n: trace.layer(n) for n in trace.layers}
+    q = {n: layer.q[steps] for n, layer in layers.items()}
+    k, v = ({n: layer[i] for n, layer in layers.items()} for i in (1, 2))
+    return ffd.traces.from_arrays(q, k, v, positions=trace.positions[steps])
+
+
+def test_the_report_is_what_the_kernel_reaches(example):
+    fitted, other = some_steps(example, np.s_[::2]), some_steps(example, np.s_[1::2])
+    found = fit(fitted, error=0.05, held_out=other, progress=False)
+    assert 0.045 < found.info["fitted"]["error"] <= 0.05
+    assert found.info["fitted"]["traffic"] < 0.95 * traffic_at(ffd.sweep(fitted), 0.05).iloc[0, 0]
+    errors = []
+    for layer, step in product(other.layers, range(4)):
+        q, k, v = (x.astype(np.float32) for x in other.inputs(layer, step))
+        cache = ffd.KVCache.from_arrays(k, v, found.config)
+        output = ffd.decode(q, cache, delta=found.delta[layer]).output
+        errors.append(relative_error(output, ffd.reference.dense_attention(q, k, v)))
+    assert found.info["held_out"]["error"] == pytest.approx(np.mean(errors), rel=1e-3)
+
+
+def test_a_traffic_budget(example):
+    found = fit(some_steps(example, np.s_[:2]), config=Config.lean(), traffic=0.15, progress=False)
+    assert 0.14 < found.info["fitted"]["traffic"] <= 0.15
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_other_allocation_is_better_in_both(seed):
+    figures = np.random.default_rng(seed).random((4, 5, 2))
+    error, traffic = figures[range(4), allocate(figures, {"error": 0.4})].mean(axis=0)
+    assert error <= 0.4
+    for choice in product(range(5), repeat=4):
+        assert not (figures[range(4), choice].mean(axis=0) < [error, traffic]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "give one target"),
+        ({"error": 0.1, "traffic": 0.1}, "give one target"),
+        ({"traffic": 0.01}, "out of reach: this config's least is"),
+        ({"error": 0}, "out of reach"),
+        ({"error": 0.1, "held_out": "example"}, "of one model"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(small_trace(), **options)
+
+
+def test_a_file_of_version_1_opens_whole_and_saves_alike(tmp_path):
+    found = Calibration.load(VERSION_1)
+    assert found.config == Config.lean(page_size=16)
+    assert found.delta == {0: (0, 1.5, 2, 3), 1: (4, 4, 0.5, 9)}
+    assert found.info["held_out"] == {"error": 0.06}
+    found.save(tmp_path / "a.json")
+    assert ffd.methods.get(tmp_path / "a.json") == found
+    found.replace(shift=-1).save(tmp_path / "a.json")
+    assert Calibration.load(tmp_path / "a.json").delta[0] == (0, 0.5, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "format version 2"),
+        ({"format": None}, "not a calibration"),
+        ({"deltas": 1}, "unknown entry 'deltas'"),
+        ({"config": {"bits": 2}}, "config lacks"),
+        ({"delta": {"0": [1, "2"]}}, "layer 0 must be a number"),
+        ({"delta": {"0": [-1]}}, "at least 0"),
+        ({"delta": {"first": [1]}}, "layer numbers"),
+    ],
+)
+def test_a_file_edited_wrongly(tmp_path, change, message):
+    (path := tmp_path / "a.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        Calibration.load(path)
+
+
+def test_the_command(real_model, tmp_path, capsys):
+    text, output = ROOT / "ffd_lab/traces/data/example.txt", tmp_path / "mine.json"
+    arguments = ["calibrate", real_model[0].name_or_path, str(text), "-o", str(output)]
+    assert main([*arguments, "--error", "0.05", "--max-tokens", "100"]) == 1
+    assert "each need 512 tokens" in capsys.readouterr().err
+    options = ["--error", "0.05", "--max-tokens", "640", "--steps", "4", "--jobs", "1"]
+    assert main([*arguments, *options]) == 0
+    assert "held-out text: error" in capsys.readouterr().out
+    found = Calibration.load(output)
+    assert np.shape(list(found.delta.values())) == (30, 9)
+    assert found.info["fitted"]["error"] <= 0.05 < 2 * found.info["held_out"]["error"] < 0.3

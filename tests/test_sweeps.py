@@ -1,0 +1,279 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import ROOT, small_trace
+
+import ffd_lab as ffd
+from ffd_lab import Config, sweep
+from ffd_lab.cli import main
+from ffd_lab.methods import Scan, top
+from ffd_lab.sweeps import pareto, summary, traffic_at, unit
+from ffd_lab.sweeps.unit import FIGURES
+
+TRACE = small_trace()
+
+
+def assert_same(a, b):
+    pd.testing.assert_frame_equal(*(x.astype(object).fillna(-1) for x in (a, b)), rtol=1e-9)
+
+
+def test_each_figure_against_its_definition(example):
+    config = Config.centered(4)
+    rows = sweep(example, config, layers=[10], steps=[3], by=["head", "step"])
+    step = example.explain(config, 10, 3)
+    exact, tokens = step.exact_scores[0], step.weights.shape[-1]
+    sealed = step.scan_scores.shape[-1]
+    read = np.pad(step.attended[0].repeat(16, 1), ((0, 0), (0, tokens - sealed)), constant_values=1)
+    used = np.hstack([step.refined_scores[0], exact[:, sealed:]])
+    seen = np.hstack([step.scan_scores[0], exact[:, sealed:]])
+    for h, row in rows.iterrows():
+        blocks = pd.DataFrame({"exact": exact[h], "seen": seen[h]}).groupby(np.arange(tokens) // 16)
+        best, strong = blocks.exact.idxmax(), blocks.exact.max() >= exact[h].max() - 5
+        ends = 2 * 128 - read[h, :128].sum() - read[h, sealed - 128 : sealed].sum()
+        traffic = sealed * ffd.reference.traffic(read[h, :sealed].mean(), config) + tokens - sealed
+        expected = {
+            "kept": read[h].mean(),
+            "traffic": (traffic + ends / 4) / tokens,
+            "mass": step.weights[0, h, read[h]].sum(),
+            "recall": read[h, best[strong]].mean(),
+            "error": step.error[0, h],
+            "lse_error": abs(np.logaddexp.reduce(used[h, read[h]]) - np.logaddexp.reduce(exact[h])),
+            "rank_correlation": blocks.max().corr("spearman").iloc[0, 1],
+            "max_gap": step.true_max[0, h] - step.pseudo_max[0, h],
+        }
+        assert row[list(expected)].to_dict() == pytest.approx(expected)
+        assert (row["head"], row.step, row.samples, row.model) == (h, 3, 1, example.info["model"])
+
+
+def test_means_and_tails_agree_with_single_rows():
+    single = sweep(TRACE, "quest:0.3", by=["head", "step"])
+    by_layer, whole = sweep(TRACE, "quest:0.3"), summary(single).iloc[0]
+    assert (len(single), by_layer.samples.tolist(), whole.samples) == (24, [12, 12], 24)
+    errors = single.groupby("layer").error
+    np.testing.assert_allclose(by_layer.error, errors.mean())
+    np.testing.assert_allclose(by_layer.error_p95, errors.quantile(0.95, "higher"))
+    assert (whole.error, whole.error_max) == pytest.approx(
+        (single.error.mean(), single.error.max())
+    )
+    part = sweep(TRACE, "quest:0.3", layers=1, heads=[3], steps=[-1])
+    assert part.error.item() == pytest.approx(single.error.iloc[-1])
+
+
+def test_the_grid(mean_key):
+    table = sweep(
+        TRACE, ["released", "quest", mean_key(0.5)], layers=[0], delta=[3, 5], bits=[2, 4]
+    )
+    points = table.groupby(["method", "variant"], sort=False).value.agg(list).to_dict()
+    assert points == {
+        ("released", "default"): [3, 5],
+        ("released", "bits=4"): [3, 5],
+        ("quest", "default"): list(ffd.methods.get("quest").usual_values()),
+        ("MeanKey", "default"): [0.5],
+    }
+    direct = sweep(TRACE, Config.released(5, bits=4), layers=[0])
+    assert table.query("bits == 4 and delta == 5").error.item() == pytest.approx(
+        direct.error.item()
+    )
+    assert set(sweep({"a": TRACE, "b": TRACE}, {"x": "lean:1"}).trace) == {"a", "b"}
+
+
+def test_scores_are_computed_once_unless_the_scan_reads_the_knob(mean_key):
+    calls = []
+
+    @dataclass
+    class Counting(mean_key):
+        def scan(self, head):
+            calls.append(1)
+            return super().scan(head)
+
+    @dataclass
+    class AllInScan(mean_key):
+        def scan(self, head):
+            scan = super().scan(head)
+            return scan._replace(notes=super().select(head, scan))
+
+        def select(self, head, scan):
+            return scan.notes
+
+    @dataclass
+    class Derived(mean_key):
+        def __post_init__(self):
+            self.share = self.budget
+
+        def scan(self, head):
+            scan = super().scan(head)
+            return scan._replace(notes=top(scan.scores.max(axis=0), self.share, first=1, last=1))
+
+        select = AllInScan.select
+
+    expected = sweep(TRACE, Counting)
+    assert len(calls) == 2 * 2 * 3
+    for rule in (AllInScan, Derived):
+        assert_same(sweep(TRACE, rule)[list(FIGURES)], expected[list(FIGURES)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"bits": [2, 3]}, "bits must be one of"),
+        ({"budget": [0.1]}, "no method here has the setting 'budget'"),
+        ({"delta": []}, "delta is empty"),
+        ({"delta": range(10**12)}, "GB of memory"),
+        ({"delta": range(10**4), "sink_tokens": range(10**6)}, "GB of memory"),
+        ({"layers": [5]}, "layers must be one of 0, 1"),
+        ({"heads": [4]}, "heads must be from 0 to 3"),
+        ({"by": "token"}, "by must be one of"),
+        ({"traces": 3}, "must be a Trace"),
+        ({"traces": "example", "methods": "h2o"}, "history=True"),
+        ({"jobs": 0}, "jobs must be"),
+        ({"client": "tcp://127.0.0.1:1"}, "must be a Dask client"),
+    ],
+)
+def test_bad_requests(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        sweep(**{"traces": TRACE} | arguments)
+
+
+def test_a_failing_point_is_reported_and_tried_again(mean_key, tmp_path):
+    broken = [True]
+
+    @dataclass
+    class Flaky(mean_key):
+        def select(self, head, scan):
+            if broken and self.budget == 0.5 and head.layer == 1:
+                raise KeyError("no luck")
+            return super().select(head, scan)
+
+    options = {"budget": [0.2, 0.5], "output": tmp_path / "a.csv"}
+    with pytest.warns(UserWarning, match="1 of the sweep's points failed.*no luck.*in select"):
+        table = sweep(TRACE, [Flaky, "quest"], **options)
+    assert table.failure.notna().sum() == table.error.isna().sum() == 1
+    assert summary(table).error.isna().tolist() == [False, True, False, False]
+    broken.clear()
+    assert sweep(TRACE, [Flaky, "quest"], **options).error.notna().all()
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+    with pytest.warns(UserWarning, match="block_size must be at most page_size"):
+        table = sweep(TRACE, "centered:5", page_size=[16, 64], block_size=[8, 32], layers=0)
+    assert table.error.isna().tolist() == [False, True, False, False]
+
+
+def test_resuming(mean_key, tmp_path, monkeypatch):
+    path, ran, run = tmp_path / "a.csv", [], unit.run
+
+    def interrupted(*arguments):
+        ran.append(1)
+        if len(ran) == 3:
+            raise KeyboardInterrupt
+        return run(*arguments)
+
+    expected = sweep(TRACE, [mean_key, "lean"])
+    monkeypatch.setattr(unit, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(TRACE, [mean_key, "lean"], output=path)
+    assert not path.exists()
+    with (tmp_path / "a.csv.partial").open("a") as file:
+        file.write('{"unit": [0, 1, 0], "figu')
+    edited = type("MeanKey", (mean_key,), {"scan": lambda _, head: Scan(head.exact, 0)})
+    for _ in ("unfinished", "finished"):
+        for other, message in [
+            ({"methods": [edited, "lean"]}, "methods"),
+            ({"delta": [1]}, "methods or settings"),
+            ({"traces": small_trace(seed=1)}, "traces"),
+            ({"by": "head"}, "rows"),
+        ]:
+            with pytest.raises(ValueError, match=f"sweep with other {message}"):
+                sweep(**{"traces": TRACE, "methods": [mean_key, "lean"]} | other, output=path)
+        assert_same(sweep(TRACE, [mean_key, "lean"], output=path), expected)
+    assert len(ran) == 5
+    path.write_text("my,notes\n1,2\n")
+    with pytest.raises(ValueError, match="not a table of ffd_lab"):
+        sweep(TRACE, output=path)
+
+
+def test_the_command_resumes_after_a_kill(mean_key, tmp_path, capsys):
+    small_trace(2000, layers=12).save(trace := tmp_path / "t.safetensors")
+    arguments = [
+        "sweep",
+        str(trace),
+        "--methods",
+        "all",
+        "--rules",
+        str(ROOT / "tests/user_rules.py"),
+    ]
+    arguments += ["--delta", "2", "5", "--set", "recent=0.3", "-o", str(path := tmp_path / "a.csv")]
+    with subprocess.Popen([sys.executable, "-m", "ffd_lab", *arguments]) as process:
+        while process.poll() is None and not (tmp_path / "a.csv.partial").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert not path.exists()
+    assert main([*arguments, "--jobs", "2"]) == 0
+    assert "Traffic at equal error" in capsys.readouterr().out
+    expected = sweep(trace, ffd.methods.names(), delta=[2, 5], recent=0.3, progress=False)
+    assert_same(ffd.tables.read(path), expected)
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_same_table(mean_key, cluster, tmp_path):
+    parent, mark = os.getpid(), str(tmp_path / "killed")
+
+    @dataclass
+    class Fatal(mean_key):
+        def scan(self, head):
+            if head.layer == 3 and os.getpid() != parent and not os.path.exists(mark):
+                open(mark, "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().scan(head)
+
+    trace, rules = small_trace(layers=8), [Fatal, "centered", "h2o"]
+    assert_same(sweep(trace, rules, client=cluster, progress=False), sweep(trace, rules))
+    assert os.path.exists(mark)
+
+
+def test_memory_is_flat_in_layers_and_traces(tmp_path):
+    def peak(layers, copies):
+        small_trace(8000, layers, steps=1).save(path := tmp_path / f"{layers}.safetensors")
+        tracemalloc.start()
+        sweep(dict.fromkeys("abcd"[:copies], path), "centered:5", jobs=1, progress=False)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(6, 4) < 1.1 * peak(2, 1)
+
+
+def made_up(**curves):
+    rows = [
+        {"method": name[0], "variant": name, "value": i, "traffic": x, "error": y}
+        for name, points in curves.items()
+        for i, (x, y) in enumerate(points)
+    ]
+    table = pd.DataFrame(rows)
+    return table.assign(samples=1, failure=None, **dict.fromkeys(set(FIGURES) - set(table), 0.0))
+
+
+def test_fronts_by_hand():
+    table = made_up(
+        a1=[(0.1, 0.4), (0.4, 0.1), (0.5, 0.2)], a2=[(0.3, 0.3), (0.9, 0)], b=[(0.35, 0.05)]
+    )
+    assert pareto(table).traffic.tolist() == [0.1, 0.3, 0.4, 0.9, 0.35]
+    assert pareto(table, by=[]).traffic.tolist() == [0.1, 0.3, 0.35, 0.9]
+    found = traffic_at(table, [0.2, 0.03, 0.5])
+    np.testing.assert_allclose(found.loc["a"], [0.2, 0.84, 0.1])
+    np.testing.assert_allclose(found.loc["b"], [0.35, np.nan, 0.35])
+
+
+def test_an_unfinished_sweep_of_version_1_resumes(tmp_path, monkeypatch):
+    old = ROOT / "tests/data/sweep_v1.csv.partial"
+    (tmp_path / old.name).write_bytes(old.read_bytes())
+    trace, ran, run = ROOT / "tests/data/trace_v1_history.safetensors", [], unit.run
+    monkeypatch.setattr(unit, "run", lambda *arguments: ran.append(1) or run(*arguments))
+    table = sweep(trace, ["h2o:0.5", "lean:1"], output=tmp_path / "sweep_v1.csv")
+    assert len(ran) == 1
+    assert_same(table, sweep(trace, ["h2o:0.5", "lean:1"]))
