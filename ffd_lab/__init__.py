@@ -15,7 +15,9 @@ __all__ = ["Config", "KVCache", "Result", "calibrate", "decode", "sweep"]
 
 _SUBMODULES = (
     "bench",
+    "course",
     "evals",
+    "figures",
     "hf",
     "methods",
     "plots",

@@ -73,6 +73,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, "utf-8", newline="\n")
+
+
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(read_text(path))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ffd_lab._files import check_version, read_json_lines, replacing
+from ffd_lab._files import check_version, read_json_lines, write_text
 
 
 class Contents(NamedTuple):
@@ -57,5 +57,4 @@ def append(path: Path, header: dict[str, Any], entry: dict[str, Any]) -> None:
 
 
 def _write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    with replacing(path) as draft:
-        draft.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8", newline="\n")
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))

@@ -4,9 +4,10 @@ from io import StringIO
 
 import pandas as pd
 
-from ffd_lab._files import PathLike, check_version, read_text, replacing
+from ffd_lab._files import PathLike, check_version, read_text, write_text
+from ffd_lab._markup import to_latex, to_markdown
 
-__all__ = ["read", "write"]
+__all__ = ["read", "to_latex", "to_markdown", "write"]
 
 VERSION = 1
 _VERSION_COLUMN = "format_version"
@@ -14,8 +15,11 @@ _VERSION_COLUMN = "format_version"
 
 def write(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table, whole or not at all."""
-    with replacing(path) as draft:
-        table.assign(**{_VERSION_COLUMN: VERSION}).to_csv(draft, index=False, lineterminator="\n")
+    write_text(path, to_text(table))
+
+
+def to_text(table: pd.DataFrame) -> str:
+    return table.assign(**{_VERSION_COLUMN: VERSION}).to_csv(index=False, lineterminator="\n")
 
 
 def read(path: PathLike) -> pd.DataFrame:

@@ -12,16 +12,20 @@ from ffd_lab.cli import (
     capture,
     cpu_check,
     eval,
+    figures,
     gpu_check,
     gpu_report,
+    notebooks,
     sweep,
 )
 
 _COMMANDS = (
+    notebooks,
     capture,
     sweep,
     calibrate,
     eval,
+    figures,
     bench,
     bench_generate,
     cpu_check,

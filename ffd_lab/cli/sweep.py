@@ -1,7 +1,6 @@
 """Compare selection rules on traces, over a grid of settings."""
 
 import argparse
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +44,13 @@ def run(options: argparse.Namespace) -> None:
     load_rules(options.rules)
     from ffd_lab import sweeps
     from ffd_lab._checks import check_number
+    from ffd_lab.sweeps.runner import quietly
 
     errors = [check_number("--errors", level, 1e-12) for level in options.errors]
     methods, shared = _methods(options), ("layers", "heads", "steps", "by", "output", "jobs")
     arguments: Any = {name: getattr(options, name) for name in shared} | _settings(options, methods)
-    with cluster(options.scheduler) as client, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* points failed")  # they are listed below
-        table = sweeps.sweep(options.traces, methods, client=client, **arguments)
+    with cluster(options.scheduler) as client:
+        table = quietly(options.traces, methods, client=client, **arguments)
     points = sweeps.summary(table)
     good, failed = points[points.failure.isna()], points[points.failure.notna()]
     style: Any = {"float_format": "{:.3f}".format, "na_rep": "-"}

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ffd_lab._checks import check_deltas, check_integer, check_number
-from ffd_lab._files import PathLike, check_version, read_json, replacing
+from ffd_lab._files import PathLike, check_version, read_json, write_text
 from ffd_lab.config import Config, check_config
 from ffd_lab.methods.base import Attended, Head, Method, Scan
 from ffd_lab.methods.ffd import FFD, within
@@ -110,8 +110,7 @@ class Calibration(Method):
         text = (
             json.dumps(head, indent=2)[:-2] + ',\n  "delta": {\n' + ",\n".join(rows) + "\n  }\n}\n"
         )
-        with replacing(path) as draft:
-            draft.write_text(text, "utf-8", newline="\n")
+        write_text(path, text)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

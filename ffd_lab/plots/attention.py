@@ -3,13 +3,24 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 
 from ffd_lab._checks import check_integer
-from ffd_lab.plots.style import BLUE, GREY, INK, ORANGE, PALE, SKY, VERMILION, label_axes
+from ffd_lab.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    SKY,
+    VERMILION,
+    label_axes,
+    legend_above,
+    peaks,
+)
 from ffd_lab.reference import Explanation
-
-_COLUMNS = 800  # about a picture's width in pixels
 
 _MARKS: dict[str, dict[str, Any]] = {
     "skipped": {"color": GREY, "marker": ".", "markersize": 4},
@@ -18,23 +29,32 @@ _MARKS: dict[str, dict[str, Any]] = {
     "kept": {"color": BLUE, "marker": "o", "markersize": 5},
     "wrongly skipped": {"color": VERMILION, "marker": "X", "markersize": 7},
 }
+OUTCOMES = tuple(_MARKS)
 
 
 def attention_weights(ax: Axes, explanation: Explanation, head: int, *, sequence: int = 0) -> None:
     """Dense attention's weight on each token."""
-    weights = explanation.weights[_index(explanation, sequence, head)]
-    position, weights = _peaks(np.arange(len(weights)), weights)
+    weights = explanation.weights[place(explanation, sequence, head)]
+    position, weights = peaks(np.arange(len(weights)), weights)
     ax.vlines(position, 0, weights, color=BLUE, linewidth=1.5)
     ax.set_ylim(bottom=0)
     label_axes(ax, "token position", "attention weight")
 
 
 def block_scores(
-    ax: Axes, explanation: Explanation, head: int, *, sequence: int = 0
+    ax: Axes,
+    explanation: Explanation,
+    head: int,
+    *,
+    sequence: int = 0,
+    tokens: tuple[int, int] | None = None,
 ) -> "BlockScores":
-    """Each block's scan score (marks) and exact score (line), against the threshold."""
+    """Each block's scan score (marks) and exact score (line), against the threshold.
+
+    `tokens` is a range to zoom on.
+    """
     picture = BlockScores(ax)
-    picture.show(explanation, head, sequence=sequence)
+    picture.show(explanation, head, sequence=sequence, tokens=tokens)
     return picture
 
 
@@ -44,12 +64,10 @@ class BlockScores:
     def __init__(self, ax: Axes) -> None:
         self.ax = ax
         (self._exact,) = ax.plot([], [], color=PALE, drawstyle="steps-mid", label="exact score")
-        self._marks = {
-            name: ax.plot([], [], linestyle="", markeredgewidth=0, label=f"scan: {name}", **style)[
-                0
-            ]
-            for name, style in _MARKS.items()
-        }
+        self._marks, scale = {}, rcParams["font.size"] / 10
+        for name, style in _MARKS.items():
+            mark: Any = style | {"markersize": scale * style["markersize"], "markeredgewidth": 0}
+            (self._marks[name],) = ax.plot([], [], linestyle="", label=f"scan: {name}", **mark)
         self._true_max = ax.axhline(0, color=INK, linewidth=1, linestyle=":", label="true max")
         self._pseudo_max = ax.axhline(
             0, color=ORANGE, linewidth=1, linestyle="--", label="pseudo-max"
@@ -61,54 +79,59 @@ class BlockScores:
         ]
         lines = [self._exact, self._true_max, self._pseudo_max, self._threshold]
         rows = [artist for pair in zip(marks, lines, strict=True) for artist in pair]
-        ax.legend(
-            handles=rows,
-            ncols=4,
-            loc="lower center",
-            bbox_to_anchor=(0.5, 1),
-            frameon=False,
-            fontsize="small",
-        )
+        legend_above(ax, 4, handles=rows)
+        self.moving = [*self._marks.values(), self._threshold]  # what a new δ changes
 
-    def show(self, explanation: Explanation, head: int, *, sequence: int = 0) -> None:
-        at = _index(explanation, sequence, head)
+    def show(
+        self,
+        explanation: Explanation,
+        head: int,
+        *,
+        sequence: int = 0,
+        tokens: tuple[int, int] | None = None,
+    ) -> None:
+        at, size = place(explanation, sequence, head), explanation.config.block_size
+        start, stop = tokens or (0, explanation.weights.shape[-1])
+        stop = check_integer("the end of tokens", stop, check_integer("tokens", start, low=0) + 1)
+        blocks = np.s_[start // size : -(-stop // size)]
         scan, exact = explanation.scan_block_scores[at], explanation.exact_block_scores[at]
-        position = (np.arange(len(scan)) + 0.5) * explanation.config.block_size
-        self._exact.set_data(*_peaks(position, exact))
-        outcome = outcomes(explanation, at)
-        for name, line in self._marks.items():
-            line.set_data(*_peaks(position, np.where(outcome == name, scan, -np.inf)))
+        position = ((np.arange(len(scan)) + 0.5) * size)[blocks]
+        self._exact.set_data(*peaks(position, exact[blocks]))
+        outcome = outcomes(explanation, at)[blocks]
+        for code, line in enumerate(self._marks.values()):
+            line.set_data(*peaks(position, np.where(outcome == code, scan[blocks], -np.inf)))
         true_max, pseudo_max = explanation.true_max[at], explanation.pseudo_max[at]
         self._true_max.set_ydata([true_max] * 2)
         self._pseudo_max.set_ydata([pseudo_max] * 2)
         self._threshold.set_ydata([explanation.threshold[at]] * 2)
         # The limits leave δ out, so that the picture holds still while δ moves.
         shown = np.concatenate([scan, exact, [true_max, true_max - 8, max(pseudo_max, true_max)]])
-        tokens, room = explanation.weights.shape[-1], 0.05 * np.ptp(shown)
-        self.ax.set(
-            xlim=(-0.01 * tokens, 1.01 * tokens), ylim=(shown.min() - room, shown.max() + room)
-        )
+        side, room = 0.01 * (stop - start), 0.05 * np.ptp(shown)
+        self.ax.set(xlim=(start - side, stop + side), ylim=(shown.min() - room, shown.max() + room))
 
 
 def outcomes(explanation: Explanation, at: tuple[int, int]) -> np.ndarray:
-    """What became of each block for the query head `at` (sequence, head), in words: [blocks]."""
+    """Each block's place in OUTCOMES, for the query head `at` (sequence, head): [blocks]."""
     attended = explanation.attended[at]
     reaches = explanation.scan_block_scores[at] >= explanation.threshold[at]
-    skipped, shared, kept, wrong = _MARKS
-    cases = [attended & reaches, attended, explanation.wrongly_skipped[at]]
-    return np.select(cases, [kept, shared, wrong], skipped)
+    return np.where(attended, 1 + reaches, 3 * explanation.wrongly_skipped[at])
 
 
-def _peaks(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The highest finite point of each pixel column, so that a needle stays visible."""
-    width = max(1, -(-len(y) // _COLUMNS))
-    columns = np.pad(y, (0, -len(y) % width), constant_values=-np.inf).reshape(-1, width)
-    best = np.arange(len(columns)) * width + columns.argmax(axis=1)
-    best = best[np.isfinite(y[best])]
-    return x[best], y[best]
+def block_table(explanation: Explanation, head: int) -> pd.DataFrame:
+    """The numbers behind `block_scores`, a row for each block."""
+    at, size = place(explanation, 0, head), explanation.config.block_size
+    columns = {
+        "first_token": np.arange(explanation.kept.shape[-1]) * size,
+        "scan_score": explanation.scan_block_scores[at],
+        "exact_score": explanation.exact_block_scores[at],
+        "threshold": explanation.threshold[at],
+        "mass": explanation.block_mass[at],
+        "outcome": np.array(OUTCOMES)[outcomes(explanation, at)],
+    }
+    return pd.DataFrame(columns)
 
 
-def _index(explanation: Explanation, sequence: int, head: int) -> tuple[int, int]:
+def place(explanation: Explanation, sequence: int, head: int) -> tuple[int, int]:
     if not isinstance(explanation, Explanation):
         raise ValueError(f"explanation must come from explain(), got {type(explanation).__name__}")
     batch, heads = explanation.weights.shape[:2]

@@ -5,32 +5,32 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.axes import Axes
 
-from ffd_lab.plots.style import BLUE, GREEN, GREY, INK, ORANGE, VERMILION, label_axes
+from ffd_lab.plots.style import GREY, INK, check_columns, label_axes, legend_above, log_axis
 from ffd_lab.roofline import compare
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SERIES = [(BLUE, "o"), (GREEN, "s"), (ORANGE, "^"), (VERMILION, "D")]
+# Shades of one colour, since these are one method.
+_SERIES = [("#08306B", "o"), ("#0072B2", "s"), ("#56A0D3", "^"), ("#9ECAE1", "D")]
 
 
 def roofline(ax: Axes, table: "pd.DataFrame", *, call_us: float = 5.0) -> None:
     """Each row's measured times against the model's. Distance above the diagonal is the miss."""
     rows = compare(table, call_us=call_us)
-    ax.plot(
-        rows.model_dense_ms, rows.dense_ms, "x", color=GREY, markersize=4, label="fastest dense"
-    )
+    ax.plot(rows.model_dense_ms, rows.dense_ms, "x", color=GREY, label="fastest dense")
     synthetic = rows.target_kept.notna()
     for i, (kept, part) in enumerate(rows[synthetic].groupby("target_kept")):
         color, marker = _SERIES[i % len(_SERIES)]
-        label = f"FFD, synthetic, {kept:.0%} kept"
-        ax.plot(part.model_ffd_ms, part.ffd_ms, marker, color=color, markersize=4, label=label)
+        label = f"synthetic, {kept:.0%} kept"
+        ax.plot(part.model_ffd_ms, part.ffd_ms, marker, color=color, label=label)
     if len(real := rows[~synthetic]):
-        ax.plot(real.model_ffd_ms, real.ffd_ms, "*", color=INK, label="FFD, recorded trace")
+        ax.plot(real.model_ffd_ms, real.ffd_ms, "*", color=INK, label="recorded trace")
     ends = np.array([rows.model_ffd_ms.min(), rows.model_dense_ms.max()])
     ax.plot(ends, ends, color=INK, linewidth=1, label="memory limit (modelled)")
-    ax.set(xscale="log", yscale="log")
-    ax.legend(frameon=False, fontsize="small")
+    for which in "xy":
+        log_axis(ax, which, (1,))
+    legend_above(ax, 2)
     label_axes(ax, "modelled time (ms)", "measured time (ms)")
 
 
@@ -49,5 +49,39 @@ def speedup(ax: Axes, table: "pd.DataFrame", *, call_us: float = 5.0) -> None:
     ax.set_xticks(lengths, [f"{n / 1024:g}K" for n in lengths])
     ax.minorticks_off()
     ax.set_ylim(bottom=0)
-    ax.legend(frameon=False, fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
-    label_axes(ax, "tokens (synthetic)", "speed-up over the fastest dense form")
+    legend_above(ax, 3)
+    label_axes(ax, "tokens (synthetic)", "speed-up over the fastest dense")
+
+
+def speedup_by_kept(ax: Axes, table: "pd.DataFrame") -> None:
+    """Measured speed-up against the kept share: a line for each length, and recorded traces."""
+    check_columns(table, "the benchmark", "target_kept", "kept", "speedup")
+    synthetic = table.dropna(subset="target_kept").sort_values("kept")
+    if len(synthetic[["shape", "batch"]].drop_duplicates()) > 1:
+        raise ValueError("table must hold synthetic rows of at most one shape and one batch size")
+    for i, (_, part) in enumerate(list(synthetic.groupby("tokens"))[::-1]):
+        color, marker = _SERIES[i % len(_SERIES)]
+        label = f"{part.tokens.iloc[0] / 1024:g}K, synthetic"
+        ax.plot(part.kept, part.speedup, color=color, marker=marker, label=label)
+    if len(real := table[table.target_kept.isna()]):
+        ax.plot(real.kept, real.speedup, "*", color=INK, label="recorded trace")
+    ax.axhline(1, color=GREY, linewidth=0.8)
+    log_axis(ax, "x")
+    ax.set_ylim(bottom=0)
+    legend_above(ax, 3)
+    label_axes(ax, "share of blocks kept", "speed-up over the fastest dense")
+
+
+def predicted_speedup(ax: Axes, table: "pd.DataFrame") -> None:
+    """Rows of `roofline.predict` against their `tokens`."""
+    check_columns(table, "roofline.predict", "tokens", "kernel_speedup", "end_to_end_speedup")
+    ax.plot(table.tokens, table.kernel_speedup, color=_SERIES[1][0], label="attention alone")
+    ax.plot(table.tokens, table.end_to_end_speedup, "--", color=INK, label="the whole model")
+    ax.axhline(1, color=GREY, linewidth=0.8)
+    ax.set_xscale("log")
+    ticks = [n for n in 4 ** np.arange(4, 13) if table.tokens.min() <= n <= table.tokens.max()]
+    ax.set_xticks(ticks, [f"{n / 2**20:g}M" if n >= 2**20 else f"{n / 1024:g}K" for n in ticks])
+    ax.minorticks_off()
+    ax.set_ylim(bottom=0)
+    legend_above(ax, 2)
+    label_axes(ax, "tokens", "speed-up (modelled)")

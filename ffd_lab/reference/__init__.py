@@ -15,13 +15,15 @@ from ffd_lab.reference.quantize import (
     residual_keys,
     seal,
 )
-from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, score, select
+from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, scan_noise, score, select
 from ffd_lab.reference.step import sparse_attention, traffic
+from ffd_lab.reference.walk import Visit, walk
 
 __all__ = [
     "Explanation",
     "Pages",
     "Scores",
+    "Visit",
     "attend",
     "block_scores",
     "coarse_keys",
@@ -34,9 +36,11 @@ __all__ = [
     "page_statistics",
     "pseudo_max",
     "residual_keys",
+    "scan_noise",
     "score",
     "seal",
     "select",
     "sparse_attention",
     "traffic",
+    "walk",
 ]

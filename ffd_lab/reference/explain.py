@@ -12,6 +12,8 @@ from ffd_lab.reference.attention import grouped_inputs, softmax
 from ffd_lab.reference.quantize import seal
 from ffd_lab.reference.step import sparse_attention, traffic
 
+_FREE_OF_DELTA = ("scan_block_scores", "exact_block_scores", "block_mass", "pseudo_max")
+
 
 def explain(
     q: Array, k: Array, v: Array, config: Config, *, scale: float | None = None
@@ -39,7 +41,9 @@ class Explanation:
 
     def with_delta(self, delta: float) -> "Explanation":
         """The same step at another δ in nats. No score is computed again."""
-        return replace(self, config=replace(self.config, delta=delta))
+        other = replace(self, config=replace(self.config, delta=delta))
+        vars(other).update({name: x for name, x in vars(self).items() if name in _FREE_OF_DELTA})
+        return other
 
     @property
     def scan_scores(self) -> np.ndarray:

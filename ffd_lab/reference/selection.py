@@ -26,6 +26,14 @@ def score(q: np.ndarray, pages: Pages, tail: np.ndarray, config: Config) -> Scor
     return Scores(scan, refined, q @ tail.astype(np.float64).mT)
 
 
+def scan_noise(q: np.ndarray, pages: Pages) -> np.ndarray:
+    """The scan's expected error in each page, in nats: [..., G, pages].
+
+    It takes each key to lie anywhere within half a step of its level, which has variance step²/12.
+    """
+    return np.sqrt(q**2 @ pages.step[..., 0, :].astype(np.float64).mT ** 2 / 12)
+
+
 def pseudo_max(scores: Scores, config: Config) -> np.ndarray:
     """A cheap stand-in for each query head's best score, from the ends of the text: [..., G]."""
     page = config.page_size

@@ -1,0 +1,35 @@
+"""Figures for papers, in a venue's style. Each call returns its figure. See docs/figures.md."""
+
+from ffd_lab.figures.gallery import (
+    ablations,
+    block_scores,
+    error_traffic,
+    kept_by_head,
+    method,
+    needles,
+    pseudo_max_gap,
+    results,
+    roofline,
+    ruler,
+    scan_scores,
+    speed,
+)
+from ffd_lab.figures.styles import STYLES, StyledFigure, canvas
+
+__all__ = [
+    "STYLES",
+    "StyledFigure",
+    "ablations",
+    "block_scores",
+    "canvas",
+    "error_traffic",
+    "kept_by_head",
+    "method",
+    "needles",
+    "pseudo_max_gap",
+    "results",
+    "roofline",
+    "ruler",
+    "scan_scores",
+    "speed",
+]

@@ -1,0 +1,124 @@
+"""Figures of a venue's exact width, which carry their own matplotlib settings."""
+
+import os
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from ffd_lab._checks import check_choice, check_number
+from ffd_lab._files import replacing
+
+
+class Style(NamedTuple):
+    column: float  # inches
+    page: float
+    points: float  # of labels
+    font: str  # one that comes with matplotlib. STIX is a Times
+
+
+STYLES = {
+    "icml": Style(3.25, 6.75, 8, "STIXGeneral"),
+    "neurips": Style(5.5, 5.5, 9, "STIXGeneral"),
+    "iclr": Style(5.5, 5.5, 9, "STIXGeneral"),
+    "acl": Style(3.03, 6.3, 8, "STIXGeneral"),
+    "slides": Style(6.0, 12.0, 15, "DejaVu Sans"),
+    "notebook": Style(4.5, 9.0, 10, "DejaVu Sans"),
+}
+_NO_DATES: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+_LOCK = RLock()  # matplotlib's settings are global, and explorers draw from several threads
+
+
+class StyledFigure(Figure):
+    """A matplotlib figure whose `savefig` embeds TrueType fonts and gives the same bytes each time.
+
+    Draw on it inside `with figure.styled():`.
+    """
+
+    def __init__(self, style: str = "notebook", **options: Any) -> None:
+        self.style = check_choice("style", style, list(STYLES))
+        with self.styled():
+            super().__init__(**options)
+
+    @contextmanager
+    def styled(self) -> Iterator[None]:
+        with _LOCK, matplotlib.rc_context(_settings(STYLES[self.style])):
+            yield
+
+    def draw(self, renderer: Any) -> None:
+        with self.styled():
+            super().draw(renderer)
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        is_path = isinstance(fname, str | os.PathLike)
+        if is_path and not Path(fname).suffix and not options.get("format"):
+            fname = f"{os.fspath(fname)}.png"
+        kind = options.get("format") or (Path(fname).suffix[1:].lower() if is_path else "png")
+        options = ({"metadata": _NO_DATES[kind]} if kind in _NO_DATES else {}) | options
+        with self.styled():
+            if not is_path:
+                return super().savefig(fname, **options)
+            with replacing(fname) as draft:
+                options["format"] = kind
+                super().savefig(draft, **options)
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A picture in a notebook, with or without pyplot."""
+        inches = self.get_figwidth()
+        width = min(900, round(inches * 96 * 10 / STYLES[self.style].points))
+        self.savefig(png := BytesIO(), format="png", dpi=1.5 * width / inches)
+        data = {"text/plain": repr(self), "image/png": b64encode(png.getvalue()).decode()}
+        return data, {"image/png": {"width": width}}
+
+
+@contextmanager
+def canvas(
+    style: str = "icml",
+    width: str = "column",
+    *,
+    aspect: float = 0.7,
+    rows: int = 1,
+    columns: int = 1,
+    **options: Any,
+) -> Iterator[tuple[StyledFigure, Any]]:
+    """`with canvas("icml") as (figure, ax):` gives axes to draw on, in a venue's style.
+
+    `width` is "column" or "page", `aspect` is the height over the width, and other keywords go to
+    `Figure.subplots`.
+    """
+    sizes = STYLES[check_choice("style", style, list(STYLES))]
+    inches = getattr(sizes, check_choice("width", width, ("column", "page")))
+    height = round(inches * check_number("aspect", aspect, 0.05, 5), 2)
+    figure = StyledFigure(style, figsize=(inches, height), layout="constrained")
+    with figure.styled():
+        yield figure, figure.subplots(rows, columns, **options)
+
+
+def _settings(style: Style) -> dict[Any, Any]:
+    scale = style.points / 10
+    defaults = {
+        k: x
+        for k, x in dict.items(matplotlib.rcParamsDefault)
+        if k not in ("backend", "interactive")
+    }
+    return defaults | {
+        "font.family": [style.font, "DejaVu Sans"],
+        "font.size": style.points,
+        "mathtext.fontset": "stix" if style.font == "STIXGeneral" else "dejavusans",
+        "xtick.labelsize": "small",
+        "ytick.labelsize": "small",
+        "lines.linewidth": 1.4 * scale,
+        "lines.markersize": 4.5 * scale,
+        "lines.markeredgewidth": scale,
+        "axes.linewidth": 0.8 * scale,
+        "pdf.fonttype": 42,
+        "ps.fonttype": 42,
+        "savefig.dpi": 200,
+        "svg.hashsalt": "ffd_lab",
+    }

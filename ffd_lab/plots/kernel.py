@@ -1,0 +1,89 @@
+"""The fused step in pictures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ffd_lab import reference
+from ffd_lab.plots.attention import place
+from ffd_lab.plots.style import BLUE, GREY, INK, ORANGE, PALE, SKY, label_axes, legend_above, peaks
+from ffd_lab.reference import Explanation, Visit
+
+
+def memory_map(ax: Axes, explanation: Explanation, head: int, *, sequence: int = 0) -> None:
+    """The cache of one KV head to scale, in bits for each number, with what a step reads."""
+    config, at = explanation.config, place(explanation, sequence, head)
+    attended, tokens = explanation.attended[at], explanation.weights.shape[-1]
+    sealed = len(attended) * config.block_size
+    edges = np.flatnonzero(np.diff(attended, prepend=False, append=False)) * config.block_size
+    runs = [(start, stop - start) for start, stop in edges.reshape(-1, 2)]
+    bands = {"values": (16, BLUE), "residuals": (8 * (config.residual != "none"), SKY)}
+    bottom, middles = 0, []
+    for bits, color in bands.values():
+        ax.broken_barh([(0, sealed)], (bottom, bits), color=PALE, linewidth=0)
+        ax.broken_barh(runs, (bottom, bits), color=color, linewidth=0.3)
+        middles.append(bottom + bits / 2)
+        bottom += bits + 1
+    ax.broken_barh([(0, sealed)], (bottom, config.bits), color=ORANGE, linewidth=0)
+    ax.broken_barh([(sealed, tokens - sealed)], (0, bottom + config.bits), color=BLUE, linewidth=0)
+    names = [f"{name}, {bits} bits" for name, (bits, _) in bands.items()]
+    ax.set_yticks([*middles, bottom + config.bits / 2], [*names, f"codes, {config.bits} bits"])
+    ax.tick_params(axis="y", length=0)
+    ax.set_xlim(-0.01 * tokens, 1.01 * tokens)
+    label_axes(ax, "token position", "")
+    ax.spines["left"].set_visible(False)
+    share = reference.traffic(attended.mean(), config) if sealed else 1
+    ax.set_title(f"In colour, what is read: {share:.0%} of a dense step's bytes", size="medium")
+
+
+class SplitScores:
+    """The pages of a split side by side, scanned as far as one of them."""
+
+    def __init__(self, ax: Axes) -> None:
+        self.ax = ax
+        dots: Any = {"marker": ".", "linestyle": "", "markeredgewidth": 0}
+        (self._skipped,) = ax.plot([], [], color=GREY, markersize=3, label="scanned", **dots)
+        (self._kept,) = ax.plot(
+            [], [], color=BLUE, markersize=5, label="refined and attended", **dots
+        )
+        (self._peak,) = ax.plot([], [], color=INK, drawstyle="steps-post", label="running peak")
+        (self._page,) = ax.fill(
+            [0] * 4, [0] * 4, color=ORANGE, alpha=0.15, transform=ax.get_xaxis_transform()
+        )
+        self._threshold = ax.axhline(0, color=ORANGE, label="threshold")
+        self.moving = [self._page, self._skipped, self._kept, self._peak, self._threshold]
+        legend_above(ax, 4)
+        label_axes(ax, "page", "score (nats)")
+
+    def show(self, explanation: Explanation, head: int, visits: Sequence[Visit], now: int) -> None:
+        at, config = place(explanation, 0, head), explanation.config
+        pages, size = np.array([visit.page for visit in visits], int), config.page_size
+        tokens = (pages[:, None] * size + np.arange(size)).ravel()
+        scan, refined = explanation.scan_scores[at][tokens], explanation.refined_scores[at][tokens]
+        read, x = (
+            explanation.attended[at][tokens // config.block_size],
+            np.arange(len(tokens)) / size,
+        )
+        self._skipped.set_data(*peaks(x, np.where(~read & (x < now + 1), scan, -np.inf)))
+        self._kept.set_data(*peaks(x, np.where(read & (x < now + 1), refined, -np.inf)))
+        best = [visit.peak if visit.total else np.nan for visit in visits[: now + 1]]
+        self._peak.set_data(np.arange(len(best) + 1), [*best, best[-1]])
+        self._page.set_xy([(now, 0), (now, 1), (now + 1, 1), (now + 1, 0)])
+        self._threshold.set_ydata([explanation.threshold[at]] * 2)
+        top = max(scan.max(), refined.max(), explanation.pseudo_max[at])
+        every = 1 + len(pages) // 17
+        self.ax.set_xticks(np.arange(len(pages))[::every] + 0.5, map(str, pages[::every]))
+        self.ax.set(xlim=(0, len(pages)), ylim=(min(np.median(scan) - 3, top - 10), top + 1))
+
+
+def split_scores(
+    ax: Axes, explanation: Explanation, head: int, visits: Sequence[Visit], now: int = -1
+) -> SplitScores:
+    """The scores along `reference.walk`, as far as visits[now]."""
+    if not visits:
+        raise ValueError("visits is empty: this split has no sealed page")
+    picture = SplitScores(ax)
+    picture.show(explanation, head, visits, now % len(visits))
+    return picture

@@ -1,0 +1,129 @@
+"""Sweeps' tables: fronts, ablations, and maps of layers and heads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
+
+from ffd_lab import sweeps
+from ffd_lab._checks import check_choice
+from ffd_lab.plots.style import (
+    PALE,
+    check_columns,
+    in_order,
+    label_axes,
+    legend_above,
+    log_axis,
+    method_style,
+    plain,
+)
+from ffd_lab.sweeps.unit import FIGURES
+
+_NAMES = {
+    "kept": "share kept",
+    "traffic": "traffic (share of dense)",
+    "mass": "mass kept",
+    "error": "output error",
+    "error_p95": "output error, 95th percentile",
+    "error_max": "output error, worst",
+}
+
+
+def fronts(
+    ax: Axes,
+    table: pd.DataFrame,
+    *,
+    error: str = "error",
+    floor: float = 0.005,
+    legend: bool = True,
+) -> None:
+    """Each method's Pareto front of error against traffic, down to an error of `floor`."""
+    front = sweeps.pareto(table, error=error)
+    for name in in_order(front.method):
+        part = front[front.method == name]
+        # A point that is exact has no place on this axis, and a line to it would mislead.
+        part = part[(part[error] > 1e-9) | (len(part) == 1)]
+        ax.plot(part.traffic, part[error].clip(lower=1e-9), label=plain(name), **method_style(name))
+    for which in "xy":
+        log_axis(ax, which)
+    low, high = min(floor, front[error].max() / 5), min(front[error].max() * 1.3, 0.6)
+    ax.set_ylim(max(low, 1e-10), max(high, front[error].min() * 3, 1e-9))
+    shown = front.traffic[(front[error] <= ax.get_ylim()[1]) & (front.traffic > 0)]
+    ax.set_xlim(min(0.2, max(0.008, shown.min() / 1.2)), max(1.1, shown.max() * 1.1))
+    ax.grid(color=PALE, linewidth=0.4)
+    label_axes(ax, _NAMES["traffic"], _NAMES.get(error, error))
+    if legend:
+        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
+
+
+def ablations(ax: Axes, table: pd.DataFrame, *, error: float = 0.05) -> None:
+    """The traffic at which each method and variant reaches `error`. Shorter is better."""
+    found = sweeps.traffic_at(table, error, by=["method", "variant"]).iloc[:, 0]
+    names = [(m, v) for m in in_order(found.index.get_level_values(0)) for v in found[m].index]
+    for row, (method, variant) in enumerate(names):
+        traffic, color = found[method, variant], method_style(method)["color"]
+        ax.barh(row, traffic, color=color, alpha=1 if variant == "default" else 0.55)
+        words = " never" if np.isnan(traffic) else f" {traffic:.3f}"
+        ax.text(np.nan_to_num(traffic), row, words, va="center", size="small")
+    labels = [plain(method if variant == "default" else variant) for method, variant in names]
+    ax.set_yticks(range(len(names)), labels)
+    for label, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):
+        label.set_fontweight("bold" if variant == "default" else "normal")
+    ax.tick_params(axis="y", length=0)
+    ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, 1.22 * np.nan_to_num(found.max(), nan=1)))
+    label_axes(ax, f"traffic at an output error of {error:g}", "")
+
+
+def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
+    """One figure of one point by layer and query head, from a sweep with by="head"."""
+    check_columns(table, 'a sweep with by="head"', "layer", "head")
+    rows = sweeps.summary(table, ["layer", "head"])
+    if rows.duplicated(["layer", "head"]).any():
+        raise ValueError("table must hold one point: choose it, as with table.query('delta == 5')")
+    grid = rows.pivot(index="head", columns="layer", values=check_choice("figure", figure, FIGURES))
+    return heat_map(ax, grid, figure)
+
+
+def heat_map(ax: Axes, grid: pd.DataFrame, figure: str) -> AxesImage:
+    """A table with a row for each head and a column for each layer."""
+    is_share = figure in ("kept", "traffic", "mass", "recall")
+    limits: Any = {"vmin": 0, "vmax": 1} if is_share else {}
+    image = ax.imshow(grid, "viridis" if is_share else "magma", aspect="auto", **limits)
+    image.set_interpolation("nearest")
+    for axis, names in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
+        every = 1 + (len(names) - 1) // 10
+        axis.set_ticks(range(0, len(names), every), [str(x) for x in names[::every]])
+    ax.set(xlabel="layer", ylabel="query head")
+    ax.figure.colorbar(image, ax=ax, label=_NAMES.get(figure, figure), pad=0.02)
+    return image
+
+
+def kept_mask(ax: Axes, kept: np.ndarray, tokens: int, steps: Sequence[Any] = ()) -> AxesImage:
+    """What was read at each step: kept is bool [steps, columns], which span `tokens`."""
+    extent = (0, tokens, len(kept) - 0.5, -0.5)
+    image = ax.imshow(kept, "Blues", vmin=-0.1, vmax=1.3, aspect="auto", extent=extent)
+    image.set_interpolation("nearest")
+    every = 1 + (len(kept) - 1) // 8
+    labels = list(steps) or range(len(kept))
+    ax.set_yticks(range(0, len(kept), every), [plain(x) for x in labels[::every]])
+    ax.set(xlabel="token position (dark: read)", ylabel="step")
+    return image
+
+
+def pseudo_max_gap(ax: Axes, table: pd.DataFrame) -> None:
+    """How far the pseudo-max lies below the true maximum, over the rows of a sweep."""
+    check_columns(table, "a sweep", "method", "max_gap")
+    rows = table.dropna(subset="max_gap")
+    if rows.empty:
+        raise ValueError("no method in the table has a pseudo-max")
+    for name in in_order(rows.method):
+        gaps = np.sort(rows.max_gap[rows.method == name])
+        share = np.arange(1, len(gaps) + 1) / len(gaps)
+        style: Any = method_style(name) | {"markevery": 0.15}
+        ax.plot(gaps, share, drawstyle="steps-post", label=plain(name), **style)
+    ax.axvline(0, color=PALE, linewidth=0.8, zorder=0)
+    legend_above(ax, 4)
+    label_axes(ax, "true max − pseudo-max (nats)", "share of heads at or below")
