@@ -55,7 +55,7 @@ def test_each_control_redraws(example):
     assert len(pictures) == 6
     expected = example.explain(Config.released(7), 10, 1)
     np.testing.assert_array_equal(explorer.explanation.kept, expected.kept)
-    for number in (f"{expected.traffic:.1%}", f"{expected.error[0, 4]:.3f}"):
+    for number in (f"{1 - expected.skipped_mass.mean():.1%}", f"{expected.error[0, 4]:.3f}"):
         assert number in explorer._numbers.value
     assert other.explanation.config == Config.centered(5)
 

@@ -1,7 +1,6 @@
 """Run samples under dense attention and under each sparse setting, from one shared prefill."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -17,15 +16,14 @@ from ffd_lab._files import PathLike
 from ffd_lab._workers import check_workers, completed
 from ffd_lab.config import Config
 from ffd_lab.evals import metrics
+from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, prefill
 from ffd_lab.evals.journal import Journal
 from ffd_lab.evals.samples import Sample
 from ffd_lab.evals.sharing import borrowed, sharing
-from ffd_lab.hf import enable, models
+from ffd_lab.hf import models
 from ffd_lab.methods import Method
 from ffd_lab.methods.identity import identify
 from ffd_lab.methods.registry import MethodLike
-
-DENSE = "dense"
 
 
 def run(
@@ -85,36 +83,18 @@ def _run_sample(shared: Any, *arguments: Any) -> list[dict[str, Any]]:
 def _rows(
     model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Method]
 ) -> list[dict[str, Any]]:
-    remembering = [rule for rule in settings.values() if rule.needs_history]
-    with ExitStack() as stack:
-        if remembering:  # its prefill is dense too, and notes the history
-            stack.callback(enable(model, remembering[0])._restore)
-        # The prompt's last token is held back, so that the first answer token is a decode step's.
-        _, prefilled = models.feed(model, torch.tensor([sample.prompt[:-1]]), None)
+    prefilled = prefill(model, sample.prompt, settings.values())
     rows, dense = [], None
-    for name, config in {DENSE: None, **settings}.items():
-        with enable(model, config) if config else _dense(model) as handle:
+    for name, rule in {DENSE: None, **settings}.items():
+        with attending(model, rule) as read:
             if sample.continuation:
                 log_probs = _follow(model, sample, deepcopy(prefilled))
                 dense = log_probs if dense is None else dense
                 row = _fidelity(log_probs, dense, sample)
             else:
                 row = _answer(model, tokenizer, sample, deepcopy(prefilled))
-        read = (
-            {"kept": handle.kept_fraction, "traffic": handle.traffic}
-            if handle
-            else {"kept": 1.0, "traffic": 1.0}
-        )
         rows.append({"setting": name, **row, **read})
     return rows
-
-
-@contextmanager
-def _dense(model: Any) -> Iterator[None]:
-    """Dense attention on the stock cache. On a CPU its steps are faster than stock ones."""
-    every_layer = range(model.config.get_text_config().num_hidden_layers)
-    with enable(model, Config(), dense_layers=every_layer):
-        yield
 
 
 def _follow(model: Any, sample: Sample, cache: Any) -> torch.Tensor:
@@ -139,12 +119,9 @@ def _fidelity(log_probs: torch.Tensor, dense: torch.Tensor, sample: Sample) -> d
 
 
 def _answer(model: Any, tokenizer: Any, sample: Sample, cache: Any) -> dict[str, Any]:
-    ends = model.generation_config.eos_token_id
-    ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-    token, answer, text = sample.prompt[-1], [], ""
-    for _ in range(sample.max_new_tokens):
-        logits, cache = models.feed(model, torch.tensor([[token]]), cache)
-        if (token := int(logits.argmax())) in ends:
+    ends, answer, text = end_tokens(model, tokenizer), [], ""
+    for token, _ in greedy(model, tokenizer, sample.prompt[-1], cache, sample.max_new_tokens):
+        if token in ends:
             break
         answer.append(token)
         text = tokenizer.decode(answer, skip_special_tokens=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ffd_lab.evals.runner import DENSE
+from ffd_lab.evals.decoding import DENSE
 
 _TOO_HARD = 0.2  # a dense score below this leaves too little to lose
 
@@ -29,7 +29,10 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
             is_text = "losses" in part and part.losses.notna().all()
             figures = _of_text(part, paired) if is_text else _of_questions(part, paired)
             read = {"kept": part.kept.mean(), "traffic": part.traffic.mean()}
-            rows.append({"task": task, "setting": setting, "samples": len(part), **figures, **read})
+            grid = {x: part[x].iloc[0] for x in ("length", "depth") if x in part}  # of needles
+            rows.append(
+                {"task": task, **grid, "setting": setting, "samples": len(part), **figures, **read}
+            )
     return pd.DataFrame(rows)
 
 

@@ -202,7 +202,11 @@ class Run:
 
     def _bind(self, decoder: Any, arguments: tuple, options: dict[str, Any]) -> None:
         cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
-        if cache is None and self._attention.needs_history and options.get("use_cache") is not False:
+        if (
+            cache is None
+            and self._attention.needs_history
+            and options.get("use_cache") is not False
+        ):
             # The model would make its own, out of sight, and the history has to go into it.
             cache = options[models.cache_argument(decoder)] = DynamicCache(config=decoder.config)
         if cache is not None and (type(cache) is not DynamicCache or cache.offloading):

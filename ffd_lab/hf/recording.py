@@ -14,6 +14,7 @@ from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab.hf import models
 from ffd_lab.hf.history import received
+from ffd_lab.hf.text import token_ids, token_texts
 
 _NAME = "ffd_lab_capture"
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
@@ -51,7 +52,7 @@ def capture(
     generate = check_integer("generate", generate, low=0)
     max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, low=1)
     model, tokenizer = models.resolve(model, tokenizer, revision)
-    ids = _token_ids(model, text, tokenizer)[:max_tokens]
+    ids = token_ids(model, text, tokenizer)[:max_tokens]
     length = len(ids) + generate
     models.check_window(model, length)
     if layers is not None:
@@ -75,7 +76,7 @@ def capture(
         recorder.v,
         positions=positions,
         scale=recorder.scale,
-        tokens=None if tokenizer is None else _token_texts(tokenizer, ids),
+        tokens=None if tokenizer is None else token_texts(tokenizer, ids),
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info={"source": "model", **models.describe(model), "settings": settings},
@@ -215,31 +216,3 @@ def _chunk(model: Any, prompt: int, length: int) -> int:
             f"LongRoPE changes all keys after {switch:,} tokens: do not generate past that"
         )
     return prompt if models.rope_follows_length(model) else _CHUNK
-
-
-def _token_ids(model: Any, text: Any, tokenizer: Any) -> list[int]:
-    if isinstance(text, str):
-        if tokenizer is None:
-            raise ValueError("pass the model's tokenizer, or give token ids as the text")
-        if not text:
-            raise ValueError("text is empty")
-        text = tokenizer(text, verbose=False)["input_ids"]
-    return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)
-
-
-def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Texts that join to the whole. A character of several tokens goes to the last of them."""
-    texts, context, done = [], 0, 0
-
-    def decode(start: int, stop: int) -> str:
-        return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
-
-    for stop in range(1, len(ids) + 1):
-        # After the token before it, since some tokenizers drop a space that comes first.
-        text = decode(context, stop)[len(decode(context, done)) :]
-        if text.endswith("\ufffd") and stop - done < 8 and stop < len(ids):
-            texts.append("")
-        else:
-            texts.append(text)
-            context, done = done, stop
-    return texts

@@ -121,6 +121,13 @@ def sweep(
     return table
 
 
+def quietly(*arguments: Any, **options: Any) -> pd.DataFrame:
+    """`sweep`, for a caller that reports failures itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* points failed")
+        return sweep(*arguments, **options)
+
+
 def _names(by: Any) -> set[str]:
     return ({by} if isinstance(by, str) else set(by or ())) - {"layer", "trace"}  # always there
 

@@ -11,4 +11,6 @@ __all__ = ["Layer", "Trace", "example", "from_arrays", "load", "synthetic"]
 
 def example() -> Trace:
     """The bundled trace: SmolLM2-135M-Instruct recalls a password from 3,000 tokens earlier."""
-    return load(Path(__file__).parent / "data" / "example.safetensors")
+    trace = load(Path(__file__).parent / "data" / "example.safetensors")
+    trace._code = "ffd.traces.example()"
+    return trace

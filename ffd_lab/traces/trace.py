@@ -51,6 +51,7 @@ class Trace:
         self.info = dict(info)
         self.has_history = read_history is not None
         self._read, self._read_history = read, read_history
+        self._code: str | None = None  # Python that gives this trace again, if there is any
         self._latest: tuple[int, Layer] | None = None
 
     def layer(self, layer: int) -> Layer:
@@ -169,7 +170,9 @@ def load(path: PathLike) -> Trace:
     with file.blaming(path):
         header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
     history = partial(_read_history, opened) if opened.has_history else None
-    return Trace(sorted(scales), partial(_read_layer, opened), *header, history)
+    trace = Trace(sorted(scales), partial(_read_layer, opened), *header, history)
+    trace._code = f"ffd.traces.load({str(opened.path)!r})"
+    return trace
 
 
 def _read_history(opened: file.TraceFile, layer: int) -> np.ndarray:

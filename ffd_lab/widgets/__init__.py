@@ -1,5 +1,22 @@
-"""Live explorers for Jupyter. Make one the last line of a cell."""
+"""Live explorers for Jupyter. Make one the last line of a cell. See docs/explorers.md."""
 
+from ffd_lab.widgets.base import Explorer
 from ffd_lab.widgets.blocks import BlockExplorer, explore
+from ffd_lab.widgets.generation import explore_generation
+from ffd_lab.widgets.heads import explore_heads
+from ffd_lab.widgets.kernel import explore_kernel
+from ffd_lab.widgets.quantization import explore_quantization
+from ffd_lab.widgets.roofline import explore_roofline
+from ffd_lab.widgets.sweep import explore_sweep
 
-__all__ = ["BlockExplorer", "explore"]
+__all__ = [
+    "BlockExplorer",
+    "Explorer",
+    "explore",
+    "explore_generation",
+    "explore_heads",
+    "explore_kernel",
+    "explore_quantization",
+    "explore_roofline",
+    "explore_sweep",
+]

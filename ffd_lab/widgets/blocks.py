@@ -1,19 +1,25 @@
 """The explorer of block scores and the threshold."""
 
+from itertools import pairwise
+from typing import Any
+
 import ipywidgets
 import numpy as np
+import pandas as pd
 
-from ffd_lab import traces
-from ffd_lab._checks import check_choice, check_integer, check_number
-from ffd_lab.config import PRESETS, Config
-from ffd_lab.plots.attention import BlockScores, outcomes
+from ffd_lab._checks import check_integers
+from ffd_lab.config import Config
+from ffd_lab.plots.attention import OUTCOMES, BlockScores, block_table, outcomes
 from ffd_lab.reference import Explanation
 from ffd_lab.traces import Trace
-from ffd_lab.widgets.base import Explorer, html_text
+from ffd_lab.widgets import parts
+from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.parts import html_text
+from ffd_lab.widgets.steps import Curves, OneGroup
 
-_TOP_BLOCKS = 5
+_TOP_BLOCKS = 3
 _SHOWN_TOKENS = 24  # of a block, around its strongest
-_CELL = "padding:0 10px 0 0;line-height:1.6;vertical-align:top"
+_PASSAGE_TOKENS = 1200
 
 
 def explore(
@@ -24,107 +30,126 @@ def explore(
     step: int = -1,
     preset: str = "centered",
     delta: float = 5.0,
+    zoom: tuple[int, int] | None = None,
 ) -> "BlockExplorer":
-    """Explore the block scores of a trace, by default the bundled one, from these settings."""
-    trace = traces.example() if trace is None else traces.check_trace(trace)
-    layer = trace.layers[len(trace.layers) // 2] if layer is None else layer
-    steps = len(trace.positions)
-    return BlockExplorer(
-        trace,
-        layer,
-        check_integer("head", head, 0, trace.layer(layer).q.shape[1] - 1),
-        check_integer("step", step, -steps, steps - 1) % steps,
-        check_choice("preset", preset, PRESETS),
-        check_number("delta", delta, 0, 1000),
-    )
+    """Explore the block scores of a trace, by default the bundled one. `zoom` is (from, to)."""
+    return BlockExplorer(parts.trace_or_example(trace), layer, head, step, preset, delta, zoom)
 
 
 class BlockExplorer(Explorer):
-    """Made by `explore`. Setting `.value` of `layer`, `head`, `step`, `preset` or `delta` redraws.
+    """Made by `explore`. Its controls are `layer`, `head`, `step`, `preset`, `delta` and `zoom`."""
 
-    Attributes:
-        explanation: The step that is shown.
-    """
-
-    explanation: Explanation
+    _maker = "explore"
+    _trace: Trace
 
     def __init__(
-        self, trace: Trace, layer: int, head: int, step: int, preset: str, delta: float
+        self,
+        trace: Trace,
+        layer: int | None,
+        head: int,
+        step: int,
+        preset: str,
+        delta: float,
+        zoom: tuple[int, int] | None = None,
     ) -> None:
-        super().__init__(inches=(7.2, 3.4))
-        self._trace = trace
-        self._scored: tuple | None = None
-        self.layer = _choice("layer", trace.layers, layer, 125)
-        self.head = _choice("head", range(trace.layer(layer).q.shape[1]), head, 125)
-        self.step = _choice(
-            "step", [(_step_label(trace, i), i) for i in range(len(trace.positions))], step, 260
-        )
-        self.preset = _choice("preset", PRESETS, preset, 160)
-        self.delta = ipywidgets.FloatSlider(
-            delta,
-            min=0,
-            max=max(15, delta),
-            step=0.1,
-            description="δ",
-            readout_format=".1f",
-            style={"description_width": "45px"},
-            layout={"width": "686px", "max_width": "98%"},
-        )
-        self._numbers, self._blocks = ipywidgets.HTML(), ipywidgets.HTML()
-        self._picture = BlockScores(self.figure.add_axes((0.085, 0.135, 0.905, 0.72)))
-        choices, wrap = [self.layer, self.head, self.step, self.preset], {"flex_flow": "row wrap"}
-        middle = ipywidgets.HBox([self._image, self._numbers], layout=wrap)
-        rows = [ipywidgets.HBox(choices, layout=wrap), self.delta, middle, self._blocks]
-        self._start([*choices, self.delta], rows)
+        super().__init__((7.2, 3.0), trace)
+        self.layer, self.step = parts.layer_choice(trace, layer), parts.step_choice(trace, step)
+        self.head = parts.head_choice(trace, self.layer.value, head)
+        self.preset, self.delta = parts.preset_choice(preset), parts.delta_slider(delta)
+        tokens = max(trace.positions) + 1
+        span = sorted(check_integers("zoom", (0, tokens) if zoom is None else zoom, 0, tokens, 2))
+        self.zoom = parts.slider(ipywidgets.IntRangeSlider, "zoom", span, min=0, max=tokens)
+        self._group = OneGroup(trace)
+        self._curves: tuple[tuple, Curves] | None = None
+        self._numbers, self._blocks, self._passage = (ipywidgets.HTML() for _ in range(3))
+        with self.figure.styled():
+            self._picture = BlockScores(self.figure.add_axes((0.085, 0.145, 0.905, 0.71)))
+        choices = [self.layer, self.head, self.step, self.preset]
+        middle = parts.row(self._image, self._numbers)
+        rows = [parts.row(*choices), self.delta, self.zoom, middle, self._passage, self._blocks]
+        self._start([*choices, self.delta, self.zoom], rows)
 
-    def _draw(self) -> None:
+    @property
+    def explanation(self) -> Explanation:
+        """The step that is shown, for all heads."""
         config = Config.preset(self.preset.value, self.delta.value)
-        wanted = (self.layer.value, self.step.value, self.preset.value)
-        if wanted != self._scored:  # a new δ or head needs no new scores
-            self.explanation = self._trace.explain(config, self.layer.value, self.step.value)
-            self._scored = wanted
-        self.explanation = self.explanation.with_delta(config.delta)
-        heads = self.explanation.weights.shape[1]
+        return self._trace.explain(config, self.layer.value, self.step.value)
+
+    def table(self) -> pd.DataFrame:
+        step, head = self._shown()
+        blocks, (start, stop) = block_table(step, head), self._span(step)
+        return blocks[blocks.first_token.between(start - step.config.block_size + 1, stop - 1)]
+
+    def _arguments(self) -> dict[str, Any]:
+        return parts.values(self, "layer", "head", "step", "preset", "delta", "zoom")
+
+    def _shown(self) -> tuple[Explanation, int]:
+        return self._group.explain(**parts.values(self, "preset", "delta", "layer", "head", "step"))
+
+    def _span(self, step: Explanation) -> tuple[int, int]:
+        """The zoom, as at least one token that this step sees."""
+        (start, stop), tokens = self.zoom.value, step.weights.shape[-1]
+        start = min(start, tokens - 1)
+        return start, max(start + 1, min(stop, tokens))
+
+    def _draw(self) -> tuple[Any, list[Any]]:
+        place = self.layer.value, [self.step.value], self.preset.value
+        heads = self._trace.layer(self.layer.value).q.shape[1]
         if heads != len(self.head.options):  # a model's layers may differ
             self.head.options = range(heads)
-        self._picture.show(self.explanation, self.head.value)
-        self._numbers.value = _numbers(self.explanation, self.head.value)
-        self._blocks.value = _top_blocks(self._trace, self.explanation, self.head.value)
+        if self._curves is None or self._curves[0] != place:
+            self._curves = place, Curves(self._trace, *place, spacing=self.delta.step)
+        step, head = self._shown()
+        self._picture.show(step, head, tokens=(span := self._span(step)))
+        figures = self._curves[1].at(self.delta.value)
+        self._numbers.value = _numbers(step, head, figures, self.head.value)
+        self._blocks.value = _top_blocks(self._trace, step, head)
+        self._passage.value = _passage(self._trace, step, head, *span)
+        return (place, self.head.value, span), self._picture.moving
 
 
-def _choice(name: str, options: object, value: object, width: int) -> ipywidgets.Dropdown:
-    sizes = {"style": {"description_width": "45px"}, "layout": {"width": f"{width}px"}}
-    return ipywidgets.Dropdown(options=options, value=value, description=name, **sizes)
-
-
-def _step_label(trace: Trace, step: int) -> str:
-    position = trace.positions[step]
-    before = " ".join(trace.text(max(0, position - 2), position + 1).split())
-    return f"{step}: …{before}" if before else f"{step}: token {position:,}"
-
-
-def _numbers(step: Explanation, head: int) -> str:
-    attended = step.attended[0, head]
+def _numbers(step: Explanation, within: int, figures: dict[str, np.ndarray], head: int) -> str:
+    attended = step.attended[0, within]
     sections = {
         "This head": {
             "blocks kept": f"{attended.sum():,} of {attended.size:,}",
-            "wrongly skipped": f"{step.wrongly_skipped[0, head].sum():,}",
-            "mass kept": f"{1 - step.skipped_mass[0, head]:.1%}",
-            "output error": f"{step.error[0, head]:.3f}",
+            "wrongly skipped": f"{step.wrongly_skipped[0, within].sum():,}",
+            "mass kept": f"{figures['mass'][head]:.1%}",
+            "output error": f"{figures['error'][head]:.3f}",
         },
         "The whole layer": {
-            "blocks kept": f"{step.kept_fraction:.1%}",
-            "traffic": f"{step.traffic:.1%}",
-            "mass kept": f"{1 - step.skipped_mass.mean():.1%}",
-            "output error": f"{step.error.mean():.3f}",
+            "tokens kept": f"{figures['kept'].mean():.1%}",
+            "traffic": f"{figures['traffic'].mean():.1%}",
+            "mass kept": f"{figures['mass'].mean():.1%}",
+            "output error": f"{figures['error'].mean():.3f}",
         },
         "The cut": {"δ in nats": f"{step.config.delta:.2f}"},
     }
-    rows = []
-    for title, numbers in sections.items():
-        rows.append(_row([f"<b>{title}</b>", ""]))
-        rows += [_row(pair, right=(1,)) for pair in numbers.items()]
-    return f"<table style='margin-left:8px'>{''.join(rows)}</table>"
+    return parts.html_figures(sections)
+
+
+def _passage(trace: Trace, step: Explanation, head: int, start: int, stop: int) -> str:
+    """The text of the zoom, shaded where it was read. Of a long one, the part with most weight."""
+    if trace.tokens is None:
+        return ""
+    weights, title = step.weights[0, head], ""
+    if stop - start > _PASSAGE_TOKENS:
+        after_sink = max(start, 16)
+        best = after_sink + int(weights[after_sink:stop].argmax())
+        start = max(start, best - 40)
+        stop, title = min(stop, start + _PASSAGE_TOKENS), " Zoom to choose others."
+    read = np.ones(len(weights), bool)
+    sealed = step.attended[0, head].repeat(step.config.block_size)
+    read[: len(sealed)] = sealed
+    edges = [start, *(start + 1 + np.flatnonzero(np.diff(read[start:stop]))), stop]
+    styles = ("opacity:0.55", "background:#56B4E966")
+    text = "".join(
+        f"<span style='{styles[int(read[a])]}'>{html_text(trace.text(a, b))}</span>"
+        for a, b in pairwise(edges)
+    )
+    return f"Tokens {start:,} to {stop - 1:,}, in blue if read.{title}" + parts.html_passage(
+        text, 4
+    )
 
 
 def _top_blocks(trace: Trace, step: Explanation, head: int) -> str:
@@ -134,30 +159,18 @@ def _top_blocks(trace: Trace, step: Explanation, head: int) -> str:
         step.weights[0, head],
         outcomes(step, (0, head)),
     )
-    sealed = len(outcome) * size
-    mass = np.append(
-        step.block_mass[0, head], weights[sealed:].sum() if len(weights) > sealed else []
-    )
-    rows = [
-        _row([f"<b>{name}</b>" for name in ("tokens", "mass", "outcome", "text")], right=(0, 1))
-    ]
-    for block in np.argsort(-mass)[:_TOP_BLOCKS]:
+    tail = weights[len(outcome) * size :]
+    mass = np.append(step.block_mass[0, head], tail.sum() if len(tail) else [])
+    most = np.argpartition(-mass, min(_TOP_BLOCKS, len(mass)) - 1)[:_TOP_BLOCKS]
+    rows = [[f"<b>{name}</b>" for name in ("tokens", "mass", "outcome", "text")]]
+    for block in most[np.argsort(-mass[most])]:
         start, in_tail = block * size, block == len(outcome)
         stop = len(weights) if in_tail else start + size
         best = start + int(weights[start:stop].argmax())
         first = max(start, min(best - _SHOWN_TOKENS // 2, stop - _SHOWN_TOKENS))
         cuts = ((first, best), (best, best + 1), (best + 1, min(stop, first + _SHOWN_TOKENS)))
         before, token, after = (html_text(trace.text(*cut)) for cut in cuts)
-        fate = "tail, always read" if in_tail else outcome[block]
+        fate = "tail, always read" if in_tail else OUTCOMES[outcome[block]]
         text = f"<span style='white-space:pre-wrap'>{before}<mark>{token}</mark>{after}</span>"
-        rows.append(_row([f"{start}–{stop - 1}", f"{mass[block]:.1%}", fate, text], right=(0, 1)))
-    return f"<table style='white-space:nowrap'>{''.join(rows)}</table>"
-
-
-def _row(cells: "list[str] | tuple[str, str]", right: tuple[int, ...] = ()) -> str:
-    sides = ("right" if i in right else "left" for i in range(len(cells)))
-    tags = (
-        f"<td style='{_CELL};text-align:{side}'>{cell}</td>"
-        for cell, side in zip(cells, sides, strict=True)
-    )
-    return f"<tr>{''.join(tags)}</tr>"
+        rows.append([f"{start}–{stop - 1}", f"{mass[block]:.1%}", fate, text])
+    return parts.html_table(rows, right=(0, 1))

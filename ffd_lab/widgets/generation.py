@@ -1,0 +1,139 @@
+"""The explorer of dense and sparse generation, side by side."""
+
+from typing import Any
+
+import ipywidgets
+import pandas as pd
+
+from ffd_lab import methods, plots
+from ffd_lab._checks import check_integer
+from ffd_lab.traces import Trace
+from ffd_lab.widgets import parts
+from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.parts import html_text
+
+
+def explore_generation(
+    prompt: Trace | str | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    method: Any = "centered:5",
+    tokens: int = 24,
+) -> "GenerationExplorer":
+    """Let a model go on from a text, densely and under a rule. Needs torch and transformers.
+
+    Args:
+        prompt: A text, or a trace: its text up to its first step. By default the bundled trace.
+        model: A name, a folder, or a loaded model with its `tokenizer`. By default the trace's.
+        method: Anything that `methods.get` takes. In the explorer, type its name.
+        tokens: How many to write.
+    """
+    source = prompt if isinstance(prompt, str) else parts.trace_or_example(prompt)
+    return GenerationExplorer(source, model, tokenizer, method, tokens)
+
+
+class GenerationExplorer(Explorer):
+    """Made by `explore_generation`. Its controls `method` and `tokens` take effect at `run`."""
+
+    _maker = "explore_generation"
+
+    def __init__(
+        self, prompt: Trace | str, model: Any, tokenizer: Any, method: Any, tokens: int
+    ) -> None:
+        super().__init__((9, 2.2), prompt if isinstance(prompt, Trace) else None)
+        rule, tokens = methods.get(method), check_integer("tokens", tokens, 1, 4096)
+        spelled = method if isinstance(method, str) else _spelled(rule)
+        self._given, self._prompt = {spelled: rule}, prompt
+        self._generation = _start(prompt, model, tokenizer)
+        self.method = ipywidgets.Combobox(
+            value=spelled,
+            options=[_spelled(methods.get(x)) for x in methods.names()],
+            description="method",
+        )
+        self.tokens = parts.slider(
+            ipywidgets.IntSlider, "tokens", tokens, 320, min=1, max=max(128, tokens)
+        )
+        self._texts, self._status = ipywidgets.HTML(), ipywidgets.HTML()
+        with self.figure.styled():
+            self._ax = self.figure.add_axes((0.065, 0.2, 0.92, 0.67))
+        self._generate()
+        run = parts.button("Generate", self._guarded(self.run))
+        self._start(
+            [], [parts.row(self.method, self.tokens, run, self._status), self._texts, self._image]
+        )
+
+    def run(self) -> None:
+        """Write again, with the method and the length that are now chosen."""
+        self._generate()
+        self._redraw()
+
+    def table(self) -> pd.DataFrame:
+        return self._table
+
+    def _arguments(self) -> dict[str, Any]:
+        prompt = {"prompt": self._prompt} if isinstance(self._prompt, str) else {}
+        return prompt | {"model": self._generation.model.name_or_path} | self._ran
+
+    def _generate(self) -> None:
+        chosen = parts.values(self, "method", "tokens")
+        rule = self._given.get(chosen["method"]) or methods.get(chosen["method"])
+        self._status.value = "Writing…"
+        try:
+            self._table = self._generation.compare({chosen["method"]: rule}, chosen["tokens"])
+            self._ran = chosen
+        finally:
+            self._status.value = ""
+
+    def _draw(self) -> None:
+        self._ax.clear()
+        plots.token_probabilities(self._ax, self._table)
+        ids = self._table.pivot(index="step", columns="setting", values="token_id")
+        differ = ids.nunique(axis=1, dropna=False) > 1
+        first = differ.idxmax() if differ.any() else None
+        boxes = []
+        for setting, part in self._table.groupby("setting", sort=False):
+            text = "".join(
+                f"<mark>{html_text(token or '∅')}</mark>" if step == first else html_text(token)
+                for step, token in zip(part.step, part.token, strict=True)
+            )
+            title = f"<b>{html_text(str(setting))}</b>, traffic {part.traffic.iloc[0]:.0%}"
+            boxes.append(
+                f"<div style='flex:1;min-width:0'>{title}{parts.html_passage(text, 4)}</div>"
+            )
+        verdict = (
+            "They agree on every token."
+            if first is None
+            else f"They first differ at token {first}."
+        )
+        self._texts.value = (
+            f"<div style='display:flex;gap:12px;max-width:864px'>{''.join(boxes)}</div>{verdict}"
+        )
+
+
+def _spelled(rule: methods.Method) -> str:
+    others = (f"{name}={x}" for name, x in rule.variant().items())
+    return ",".join([f"{rule.name}:{rule.settings()[rule.knob]}", *others])
+
+
+def _start(prompt: Trace | str, model: Any, tokenizer: Any) -> Any:
+    from ffd_lab.evals.side_by_side import SideBySide
+    from ffd_lab.hf import models
+
+    revision = None
+    if isinstance(prompt, Trace):
+        if prompt.token_ids is None and prompt.tokens is None:
+            raise ValueError("this trace has no text to go on from")
+        if model is None:
+            model, revision = prompt.info.get("model"), prompt.info.get("revision")
+    if model is None:
+        raise ValueError("name the model: a text or this trace does not say which")
+    model, tokenizer = models.resolve(model, tokenizer, revision)
+    if isinstance(prompt, str):
+        return SideBySide(model, tokenizer, prompt)
+    stop, same = (
+        prompt.positions[0] + 1,
+        models.describe(model)["model"] == prompt.info.get("model"),
+    )
+    ids = prompt.token_ids if same or prompt.tokens is None else None
+    return SideBySide(model, tokenizer, prompt.text(0, stop) if ids is None else ids[:stop])

@@ -1,0 +1,108 @@
+"""The roofline calculator."""
+
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+
+from ffd_lab import plots, roofline, sweeps
+from ffd_lab._checks import check_integer, check_number
+from ffd_lab.config import Config
+from ffd_lab.plots.style import ORANGE
+from ffd_lab.traces import Trace, check_trace
+from ffd_lab.widgets import parts
+from ffd_lab.widgets.base import Explorer
+
+_CONTROLS = ("model", "card", "preset", "batch", "tokens", "kept")
+_LENGTHS = [1 << power for power in range(10, 21)]
+
+
+def explore_roofline(
+    trace: Trace | None = None,
+    *,
+    model: str = "llama-3.1-8b",
+    card: str | float = "h100",
+    preset: str = "centered",
+    batch: int = 1,
+    tokens: int = 131072,
+    kept: float | None = None,
+) -> "RooflineExplorer":
+    """Model what FFD could gain on a card, given by name or in GB/s.
+
+    `kept` starts at what the preset keeps of `trace` at δ = 5, or without a trace at 5%.
+    """
+    if kept is None and trace is not None:
+        kept = sweeps.sweep(check_trace(trace), Config.preset(preset), progress=False).kept.mean()
+    return RooflineExplorer(model, card, preset, batch, tokens, 0.05 if kept is None else kept)
+
+
+class RooflineExplorer(Explorer):
+    """Made by `explore_roofline`, whose keywords are its controls."""
+
+    _maker = "explore_roofline"
+
+    def __init__(
+        self, model: str, card: str | float, preset: str, batch: int, tokens: int, kept: float
+    ) -> None:
+        super().__init__((6.6, 3.0), None)
+        cards: list[Any] = [
+            (f"{name}, {rate:,} GB/s", name) for name, rate in roofline.CARDS.items()
+        ]
+        if not isinstance(card, str):
+            cards.append((f"{check_number('card', card, 1e-3, 1e9):,.0f} GB/s", float(card)))
+        self.model, self.card = (
+            parts.choice("model", roofline.MODELS, model),
+            parts.choice("card", cards, card),
+        )
+        self.preset = parts.preset_choice(preset)
+        batches = {1, 2, 4, 8, 16, 32, 64, check_integer("batch", batch, low=1)}
+        self.batch = parts.choice("batch", sorted(batches), batch)
+        lengths = sorted({*_LENGTHS, check_integer("tokens", tokens, low=1)})
+        self.tokens = parts.choice("tokens", [(f"{n:,}", n) for n in lengths], tokens)
+        limits: Any = {"min": 0, "max": 1, "step": 0.005, "readout_format": ".1%"}
+        self.kept = parts.slider(
+            ipywidgets.FloatSlider, "kept", check_number("kept", kept, 0, 1), **limits
+        )
+        self._numbers = ipywidgets.HTML()
+        with self.figure.styled():
+            self._ax = self.figure.add_axes((0.095, 0.145, 0.88, 0.76))
+        controls = [getattr(self, name) for name in _CONTROLS]
+        rows = [parts.row(*controls[:5]), self.kept, parts.row(self._image, self._numbers)]
+        self._start(controls, rows)
+
+    def table(self) -> pd.DataFrame:
+        lengths = sorted(
+            {*np.geomspace(1 << 10, 1 << 20, 41).round().astype(int), self.tokens.value}
+        )
+        rows = [{"tokens": n, **self._predict(n)._asdict()} for n in lengths]
+        return pd.DataFrame(rows).assign(source="modelled")
+
+    def _arguments(self) -> dict[str, Any]:
+        return parts.values(self, *_CONTROLS)
+
+    def _predict(self, tokens: int) -> roofline.Prediction:
+        chosen: Any = parts.values(self, "kept", "batch") | {
+            "config": Config.preset(self.preset.value)
+        }
+        return roofline.predict(self.model.value, self.card.value, tokens=tokens, **chosen)
+
+    def _draw(self) -> None:
+        self._ax.clear()
+        plots.predicted_speedup(self._ax, self.table())
+        self._ax.axvline(self.tokens.value, color=ORANGE, linewidth=1)
+        found, model = self._predict(self.tokens.value), roofline.MODELS[self.model.value]
+        sections = {
+            "Modelled ms a token": {
+                "weights": f"{found.weights_ms:.2f}",
+                "dense attention": f"{model.layers * found.dense_ms:.2f}",
+                "FFD attention": f"{model.layers * found.ffd_ms:.2f}",
+            },
+            "Speed-up at best": {
+                "attention alone": f"{found.kernel_speedup:.1f}×",
+                "the whole model": f"{found.end_to_end_speedup:.2f}×",
+            },
+        }
+        numbers = 2 * self.batch.value * self.tokens.value * model.layers * model.kv_heads
+        sections["Memory"] = {"a dense cache": f"{2 * numbers * model.head_dim / 1e9:,.1f} GB"}
+        self._numbers.value = parts.html_figures(sections)

@@ -1,0 +1,244 @@
+"""The sweep builder."""
+
+from collections.abc import Sequence
+from threading import Event, Thread
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+
+from ffd_lab import methods as rules
+from ffd_lab import plots, sweeps
+from ffd_lab._checks import check_choice, check_integer, check_number
+from ffd_lab.methods import Method
+from ffd_lab.plots.style import INK, label_axes
+from ffd_lab.sweeps.grid import as_list, families
+from ffd_lab.sweeps.runner import quietly
+from ffd_lab.traces import Trace
+from ffd_lab.widgets import parts
+from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.parts import html_text
+
+_RANGES = {"delta": (0, 20, 0.5), "budget": (0.01, 1, 0.01), "p": (0.3, 0.999, 0.001)}
+_SHOWN = ["kept", "traffic", "mass", "error", "error_p95"]
+
+
+def explore_sweep(
+    trace: Trace | None = None,
+    methods: Any = ("released", "centered", "quest-ends"),
+    *,
+    delta: tuple[float, float] = (1, 12),
+    budget: tuple[float, float] = (0.02, 0.8),
+    p: tuple[float, float] = (0.6, 0.995),
+    points: int = 10,
+    pinned: Sequence[str] = (),
+    results: pd.DataFrame | None = None,
+) -> "SweepExplorer":
+    """Build sweeps and watch their fronts grow. Every registered rule is on offer.
+
+    Args:
+        methods: What to run at once: names, or anything else that `methods.get` takes.
+        delta, budget, p: The range of each kind of knob, which `points` values divide.
+        pinned: Points to compare, as the list of them has it: "centered delta=5".
+        results: A sweep's table to start from.
+    """
+    ranges = {"delta": delta, "budget": budget, "p": p}
+    return SweepExplorer(parts.trace_or_example(trace), methods, ranges, points, pinned, results)
+
+
+class SweepExplorer(Explorer):
+    """Made by `explore_sweep`. Its controls are `methods`, `delta`, `budget`, `p`, `points`, `bits`
+    and `block_size`, which take effect at `run`. Runs add up until `clear`."""
+
+    _maker = "explore_sweep"
+    _trace: Trace
+
+    def __init__(
+        self,
+        trace: Trace,
+        methods: Any,
+        ranges: dict[str, tuple[float, float]],
+        points: int,
+        pinned: Sequence[str],
+        results: pd.DataFrame | None,
+    ) -> None:
+        super().__init__((7.2, 3.5), trace)
+        given = [rules.get(x) for x in as_list("methods", methods)] if methods else []
+        registered = [rules.get(name) for name in rules.names()]
+        usable = [rule for rule in registered if trace.has_history or not rule.needs_history]
+        self._offered = {rule.name: rule for rule in (*usable, *given)}
+        self.methods = ipywidgets.SelectMultiple(
+            options=list(self._offered),
+            value=[rule.name for rule in given],
+            rows=7,
+            layout={"width": "170px"},
+        )
+        self.delta, self.budget, self.p = (_range(name, span) for name, span in ranges.items())
+        points = check_integer("points", points, 2, 200)
+        self.points = parts.slider(
+            ipywidgets.IntSlider, "points", points, 480, min=2, max=max(40, points)
+        )
+        self.bits = parts.choice("bits", [("usual", 0), ("1", 1), ("2", 2), ("4", 4)], 0)
+        sizes = [("usual", 0), *((str(n), n) for n in (1, 4, 16, 64, 128))]
+        self.block_size = parts.choice("block", sizes, 0)
+        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "160px"})
+        self._point = ipywidgets.Dropdown(layout={"width": "330px"})
+        self._status, self._pins = ipywidgets.HTML(), ipywidgets.HTML()
+        self._stopping = Event()
+        self._thread: Thread | None = None
+        self._points = None if results is None else _labelled(sweeps.summary(results))
+        self._pinned: list[str] = []
+        with self.figure.styled():
+            self._ax = self.figure.add_axes((0.095, 0.13, 0.68, 0.85))
+        self._start([], self._rows())
+        if given:
+            self.run()
+        for label in pinned:
+            self.pin(label)
+
+    def run(self, wait: bool = True) -> None:
+        """Sweep the chosen methods. Without `wait` that goes on in the background, until `stop`."""
+        if self._thread and self._thread.is_alive():
+            raise ValueError("a sweep is running: stop it first")
+        plan = self._plan()
+        self._stopping.clear()
+        if wait:
+            self._work(plan)
+        else:
+            self._thread = Thread(target=self._guarded(lambda: self._work(plan)), daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        """End the sweep after the layer at hand. Finished methods stay."""
+        self._stopping.set()
+
+    def pin(self, point: str) -> None:
+        """Mark a point and list its figures. Pinning it again takes it off."""
+        check_choice("point", point, list(self._point.options))
+        self._pinned = [x for x in (*self._pinned, point) if x != point or x not in self._pinned]
+        self._redraw()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._points, self._pinned = None, []
+            self._redraw()
+
+    def table(self) -> pd.DataFrame:
+        if self._points is None:
+            raise ValueError("there are no results yet: run a sweep")
+        return self._points.reset_index(drop=True)
+
+    def code(self, stem: str = "explorer") -> str:
+        """The sweeps behind the picture, as Python. A rule of your own must be registered first."""
+        sweeps_of = [
+            f"    ffd.sweep(trace, {_spelled(str(name), str(variant))!r}, "
+            f"**{{{part.knob.iloc[0]!r}: {part.value.tolist()}}}),"
+            for (name, variant), part in self.table().groupby(["method", "variant"], sort=False)
+        ]
+        lines = super().code(stem).replace("results=None", "results=results").split("\n")
+        at = next(i for i, line in enumerate(lines) if line.startswith("explorer = "))
+        lines[at:at] = ["results = pd.concat([", *sweeps_of, "], ignore_index=True)"]
+        return "\n".join(["import pandas as pd", "", *lines])
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"methods": (), "pinned": self._pinned, "results": None}
+
+    def _rows(self) -> list[Any]:
+        actions = {"Run": lambda: self.run(wait=False), "Stop": self.stop, "Clear": self.clear}
+        buttons = [parts.button(text, self._guarded(action)) for text, action in actions.items()]
+        pin = parts.button("Pin or unpin", self._guarded(lambda: self.pin(self._point.value)))
+        ranges = ipywidgets.VBox([self.delta, self.budget, self.p, self.points])
+        running = parts.row(self.bits, self.block_size, *buttons, self._bar, self._status)
+        pinning = parts.row(self._point, pin)
+        return [parts.row(self.methods, ranges), running, self._image, pinning, self._pins]
+
+    def _plan(self) -> list[tuple[Method, dict[str, Any]]]:
+        if not self.methods.value:
+            raise ValueError("choose at least one method")
+        plan, count = [], self.points.value
+        delta, budget, p = parts.values(self, *_RANGES).values()
+        spread = {
+            "delta": np.linspace(delta[0], delta[1], count).round(2),
+            "budget": np.geomspace(budget[0], budget[1], count).round(4),
+            "p": (1 - np.geomspace(1 - p[0], 1 - p[1], count)).round(4),
+        }
+        for rule in (self._offered[name] for name in self.methods.value):
+            chosen = parts.values(self, "bits", "block_size")
+            grid = {name: x for name, x in chosen.items() if x and name in rule.settings()}
+            grid[rule.knob] = spread.get(rule.knob, rule.usual_values())
+            families(rule, grid)  # refuses what cannot work
+            plan.append((rule, grid))
+        return plan
+
+    def _work(self, plan: list[tuple[Method, dict[str, Any]]]) -> None:
+        layers = self._trace.layers
+        self._bar.value = 0
+        try:
+            for i, (rule, grid) in enumerate(plan):
+                self._status.value, tables = html_text(rule.name), []
+                for j, layer in enumerate(layers, start=1):
+                    if self._stopping.is_set():
+                        return
+                    tables.append(
+                        quietly(self._trace, rule, layers=[layer], jobs=1, progress=False, **grid)
+                    )
+                    self._bar.value = (i + j / len(layers)) / len(plan)
+                self._add(_labelled(sweeps.summary(pd.concat(tables, ignore_index=True))))
+        finally:
+            self._status.value = "Done." if self._bar.value == 1 else "Stopped."
+
+    def _add(self, new: pd.DataFrame) -> None:
+        with self._lock:
+            if len(good := new[new.failure.isna()]):
+                both = pd.concat([self._points, good])
+                self._points = both[~both.index.duplicated(keep="last")]
+                self._redraw()
+        if len(failed := new.failure.dropna()):
+            self._complain(f"{len(failed)} points failed. {failed.index[0]}: {failed.iloc[0]}")
+
+    def _draw(self) -> None:
+        self._ax.clear()
+        labels = () if self._points is None else tuple(self._points.index)
+        if labels != tuple(self._point.options):
+            self._point.options = labels
+            self._point.value = labels[-1] if labels else None
+        self._pins.value = ""
+        if self._points is None:
+            label_axes(self._ax, "traffic (share of dense)", "output error")
+            return
+        plots.fronts(self._ax, self.table())
+        rows = [[f"<b>{name}</b>" for name in ("", "point", *_SHOWN)]]
+        for n, label in enumerate(self._pinned, start=1):
+            point: Any = self._points.loc[label]
+            ring: Any = {"markersize": 12, "fillstyle": "none", "color": INK}
+            self._ax.plot(point.traffic, point.error, "o", **ring)
+            self._ax.annotate(
+                str(n), (point.traffic, point.error), (7, 5), textcoords="offset points"
+            )
+            rows.append([str(n), html_text(label), *(f"{point[name]:.3f}" for name in _SHOWN)])
+        if self._pinned:
+            self._pins.value = parts.html_table(rows, right=range(2, 7))
+
+
+def _range(name: str, span: tuple[float, float]) -> Any:
+    low, high, step = _RANGES[name]
+    if np.shape(span) != (2,):
+        raise ValueError(f"{name} must be a pair (from, to), got {span!r}")
+    ends = sorted(check_number(name, x, low, high) for x in span)
+    limits: Any = {"min": low, "max": high, "step": step, "readout_format": ".3~g"}
+    return parts.slider(
+        ipywidgets.FloatRangeSlider, name.replace("delta", "δ"), ends, 480, **limits
+    )
+
+
+def _labelled(points: pd.DataFrame) -> pd.DataFrame:
+    labels = [
+        f"{x.method} {x.variant} {x.knob}={x.value:g}".replace(" default ", " ")
+        for x in points.itertuples()
+    ]
+    return points.set_axis(labels)
+
+
+def _spelled(name: str, variant: str) -> str:
+    return name if variant == "default" else ",".join([name, *variant.split()])
