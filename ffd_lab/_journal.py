@@ -12,7 +12,7 @@ from ffd_lab._files import check_version, read_json_lines, write_text
 class Contents(NamedTuple):
     header: dict[str, Any]
     entries: list[dict[str, Any]]
-    whole: bool  # whether the file ends where a line does
+    clean: bool
 
 
 def has_content(path: Path) -> bool:
@@ -37,19 +37,23 @@ def read(path: Path, kind: str, version: int, what: str, fields: set[str]) -> Co
     for place, entry in lines[1:]:
         if missing := fields - set(entry):
             raise ValueError(f"{place}, lacks {sorted(missing)}")
-    return Contents(header, [entry for _, entry in lines[1:]], whole)
+    return Contents(header, [entry for _, entry in lines[1:]], whole and data.startswith(b'{"'))
 
 
 def mend(path: Path, contents: Contents) -> None:
-    """Drop a last line that was cut short, so that the next begins on its own."""
-    if not contents.whole:
+    """Make the file fit to append to: plain UTF-8, with no last line that was cut short."""
+    if not contents.clean:
         _write(path, [contents.header, *contents.entries])
 
 
 def append(path: Path, header: dict[str, Any], entry: dict[str, Any]) -> None:
+    """Add to a file that has this header, or start it."""
     if not has_content(path):
         _write(path, [header, entry])
         return
+    with path.open("rb") as start:
+        if json.loads(start.readline()) != header:
+            raise ValueError(f"another run, with other settings, has begun to write {path}")
     with path.open("a", encoding="utf-8", newline="\n") as file:
         file.write(json.dumps(entry) + "\n")
         file.flush()

@@ -11,6 +11,8 @@ __all__ = ["read", "to_latex", "to_markdown", "write"]
 
 VERSION = 1
 _VERSION_COLUMN = "format_version"
+# These are text even if they look like numbers.
+_NAMES = ("trace", "method", "variant", "task", "setting", "model", "revision", "sweep")
 
 
 def write(table: pd.DataFrame, path: PathLike) -> None:
@@ -25,7 +27,12 @@ def to_text(table: pd.DataFrame) -> str:
 def read(path: PathLike) -> pd.DataFrame:
     """Read a table that `write` wrote."""
     try:
-        table = pd.read_csv(StringIO(read_text(path)))
+        table = pd.read_csv(
+            StringIO(read_text(path)),
+            dtype=dict.fromkeys(_NAMES, str),
+            keep_default_na=False,
+            na_values=[""],
+        )
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise ValueError(f"{path} is not a CSV table: {error}") from None
     if _VERSION_COLUMN not in table:

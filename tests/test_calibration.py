@@ -57,6 +57,7 @@ def test_no_other_allocation_is_better_in_both(seed):
         ({}, "give one target"),
         ({"error": 0.1, "traffic": 0.1}, "give one target"),
         ({"traffic": 0.01}, "out of reach: this config's least is"),
+        ({"error": 0.1, "held_out": small_trace()}, "would check nothing"),
         ({"error": 0}, "out of reach"),
         ({"error": 0.1, "held_out": "example"}, "of one model"),
     ],
@@ -75,6 +76,7 @@ def test_a_file_of_version_1_opens_whole_and_saves_alike(tmp_path):
     assert ffd.methods.get(tmp_path / "a.json") == found
     found.replace(shift=-1).save(tmp_path / "a.json")
     assert Calibration.load(tmp_path / "a.json").delta[0] == (0, 0.5, 1, 2)
+    assert not Calibration.load(tmp_path / "a.json").info
 
 
 @pytest.mark.parametrize(

@@ -365,3 +365,12 @@ def test_the_commands(real_model, tmp_path, capsys):
     }.items():
         assert main(["eval", *arguments]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_two_runs_with_other_settings_cannot_share_a_file(tmp_path):
+    from ffd_lab.evals.journal import Journal
+
+    first, second = (Journal(tmp_path / "a.jsonl", {"settings": name}) for name in "ab")
+    first.add(questions()[0], [])
+    with pytest.raises(ValueError, match="another run"):
+        second.add(questions()[1], [])

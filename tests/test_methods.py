@@ -210,6 +210,8 @@ def test_naming_a_rule(mean_key):
     ("members", "message"),
     [
         ({"gqa": None}, "add gqa"),
+        ({"budget": 0.5}, "write `budget: float = 0.5`"),
+        ({"evicts": True}, "needs_history"),
         ({"__annotations__": {"rate": float}, "rate": 1.0}, "@dataclass"),
         ({"scan": lambda _, h: h.exact}, "must return a Scan"),
         ({"scan": lambda _, h: Scan(np.zeros(37), 0, 8)}, r"\[2, 38\].*may be short"),

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, small_trace
+from support import ROOT, python, small_trace
 
 import ffd_lab as ffd
 from ffd_lab import Config, sweep
 from ffd_lab.cli import main
 from ffd_lab.methods import Scan, top
+from ffd_lab.methods.identity import identify
 from ffd_lab.sweeps import pareto, summary, traffic_at, unit
 from ffd_lab.sweeps.unit import FIGURES
 
@@ -114,9 +115,18 @@ def test_scores_are_computed_once_unless_the_scan_reads_the_knob(mean_key):
 
         select = AllInScan.select
 
+    @dataclass
+    class Stateful(mean_key):
+        def scan(self, head):
+            self.latest = super().scan(head)
+            return self.latest
+
+        def select(self, head, scan):
+            return super().select(head, self.latest)
+
     expected = sweep(TRACE, Counting)
     assert len(calls) == 2 * 2 * 3
-    for rule in (AllInScan, Derived):
+    for rule in (AllInScan, Derived, Stateful):
         assert_same(sweep(TRACE, rule)[list(FIGURES)], expected[list(FIGURES)])
 
 
@@ -143,12 +153,13 @@ def test_bad_requests(arguments, message):
 
 
 def test_a_failing_point_is_reported_and_tried_again(mean_key, tmp_path):
-    broken = [True]
+    broken = str(tmp_path / "broken")
+    open(broken, "w").close()
 
     @dataclass
     class Flaky(mean_key):
         def select(self, head, scan):
-            if broken and self.budget == 0.5 and head.layer == 1:
+            if os.path.exists(broken) and self.budget == 0.5 and head.layer == 1:
                 raise KeyError("no luck")
             return super().select(head, scan)
 
@@ -157,7 +168,7 @@ def test_a_failing_point_is_reported_and_tried_again(mean_key, tmp_path):
         table = sweep(TRACE, [Flaky, "quest"], **options)
     assert table.failure.notna().sum() == table.error.isna().sum() == 1
     assert summary(table).error.isna().tolist() == [False, True, False, False]
-    broken.clear()
+    os.remove(broken)
     assert sweep(TRACE, [Flaky, "quest"], **options).error.notna().all()
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
     with pytest.warns(UserWarning, match="block_size must be at most page_size"):
@@ -277,3 +288,81 @@ def test_an_unfinished_sweep_of_version_1_resumes(tmp_path, monkeypatch):
     table = sweep(trace, ["h2o:0.5", "lean:1"], output=tmp_path / "sweep_v1.csv")
     assert len(ran) == 1
     assert_same(table, sweep(trace, ["h2o:0.5", "lean:1"]))
+
+
+def test_a_scan_cannot_be_changed_under_other_points(mean_key):
+    @dataclass
+    class InPlace(mean_key):
+        def scan(self, head):
+            return super().scan(head)._replace(notes={"cut": np.zeros(1)})
+
+        def select(self, head, scan):
+            scan.notes["cut"][0] -= self.budget
+
+    with pytest.warns(UserWarning, match="read-only"):
+        sweep(TRACE, InPlace)
+    with pytest.warns(UserWarning, match="must be from 0 to 1, got 64"):
+        sweep(TRACE, mean_key, budget=[0.5, 64])
+
+
+def test_settings_of_any_kind_and_names_like_numbers_stay_apart(mean_key, tmp_path):
+    @dataclass
+    class Joined(mean_key):
+        join: object = None
+
+    joins = [lambda x: x.max(0), lambda x: x.min(0), np.zeros(3), np.ones(3)]
+    for _ in ("made", "read back"):
+        options = {"layers": 0, "budget": 0.5, "join": joins, "output": tmp_path / "a.csv"}
+        table = sweep({"01": TRACE, "1": TRACE}, {"None": Joined}, **options)
+        assert table.groupby(["trace", "method"]).variant.nunique().to_dict() == {
+            ("01", "None"): 4,
+            ("1", "None"): 4,
+        }
+
+
+RULE = """
+import functools
+SIZES = {"last": 1}
+class Helper:
+    def first(self): return 2
+@functools.cache
+def shift(): return 3
+class Mine(Base):
+    def __post_init__(self): self.extra = 4
+    def select(self, head, scan): return [SIZES, Helper().first(), shift(), lambda: 5]
+"""
+
+
+def test_a_rules_digest_follows_all_that_it_uses(mean_key):
+    def digest(source):
+        exec(source, scope := {"__name__": "__main__", "Base": mean_key})
+        return identify(scope["Mine"]())["digest"]
+
+    assert digest(RULE) == digest("# A comment\n" + RULE)
+    assert len({digest(RULE.replace(digit, "9")) for digit in "012345"}) == 6
+
+
+def test_a_point_that_kills_its_process_fails_alone(mean_key):
+    @dataclass
+    class Fatal(mean_key):
+        def scan(self, head):
+            return os._exit(3) if head.layer == 1 else super().scan(head)
+
+    with pytest.warns(UserWarning, match="worker that ran it died"):
+        table = sweep(small_trace(layers=5), [Fatal(), "quest:0.1"], jobs=2, progress=False)
+    assert table[table.error.isna()][["method", "layer"]].values.tolist() == [["Fatal", 1]]
+
+
+def test_the_command_on_a_cluster_and_a_rule_that_workers_lack(cluster, tmp_path, monkeypatch):
+    TRACE.save(path := tmp_path / "t")
+    arguments = ["sweep", path, "--methods", "MeanKey:0.5", "--rules", "tests/user_rules.py"]
+    assert (
+        "MeanKey"
+        in python("-m", "ffd_lab", *arguments, "--scheduler", cluster.scheduler.address).stdout
+    )
+    (tmp_path / "only_here.py").write_text(
+        "from ffd_lab.methods.peers import Quest\nclass Mine(Quest): ..."
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="a worker cannot import only_here"):
+        sweep(TRACE, __import__("only_here").Mine, client=cluster)

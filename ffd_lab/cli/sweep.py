@@ -99,5 +99,7 @@ def _settings(options: argparse.Namespace, names: list[str]) -> dict[str, list[A
         name, equals, values = text.partition("=")
         if not equals or name not in usual:
             raise ValueError(f"--set takes NAME=X,Y with a name from {list(usual)}, got {text!r}")
+        if name in typed:
+            raise ValueError(f"{name} is given twice: list its values in one place")
         typed[name] = values.split(",")
     return {name: [parse_value(x, usual.get(name)) for x in each] for name, each in typed.items()}

@@ -32,7 +32,7 @@ class Journal:
                     raise ValueError(
                         f"{path} is for other {name}, {stored.get(name)}: use another file"
                     )
-            self._entries = _by_sample(contents)
+            self._entries, self.header = _by_sample(contents), stored
             _journal.mend(self._path, contents)
 
     def has(self, sample: Sample) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ffd_lab.methods.blocks import attend_blocks, block_sizes
+from ffd_lab.methods.identity import plain
 
 BUDGETS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
 DELTAS = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 12.0, 14.0, 17.0)
@@ -57,7 +58,7 @@ class Head:
         """`function(k, v, *arguments)` of the full blocks, k and v [blocks, size, D].
 
         It must give a row for each block from that block alone. A sweep then calls it only once
-        for all steps, as a cache would.
+        for all steps, as a cache would. A short last block is left out.
         """
         count, key = len(self.k) // size, (function, size, arguments)
         known = self._summaries.get(key)
@@ -147,7 +148,11 @@ class Method(ABC):
         """The settings, the knob aside, that differ from the rule's defaults."""
         this: Any = self
         usual = {item.name: item.default for item in dataclasses.fields(this)}
-        return {name: x for name, x in list(self.settings().items())[1:] if x != usual[name]}
+        return {
+            name: x
+            for name, x in list(self.settings().items())[1:]
+            if plain(x) != plain(usual[name])
+        }
 
     def replace(self, **changes: Any) -> Self:
         """The same rule with other settings."""

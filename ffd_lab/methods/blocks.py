@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ffd_lab._checks import check_number
 from ffd_lab.reference.attention import Part, attend
 
 
@@ -29,6 +30,9 @@ def top(scores: np.ndarray, share: float, *, first: int = 0, last: int = 0) -> n
 
     The `first` and `last` so many blocks are always among them.
     """
+    check_number("a share of the blocks", share, 0, 1)
+    if np.ndim(scores) == 2 and np.asarray(scores).strides[0] == 0:  # one row, given to all heads
+        scores = scores[0]
     if np.ndim(scores) != 1:
         raise ValueError(
             f"scores must have shape [blocks], got {list(np.shape(scores))}: join the query heads "

@@ -1,6 +1,7 @@
 """A config with its own δ for each layer and query head, and its file. See docs/formats.md."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
@@ -94,15 +95,17 @@ class Calibration(Method):
         """What was reached, in words."""
         lines = [", ".join([self.name, *(f"{name}={x}" for name, x in self.variant().items())])]
         for text in ("fitted", "held_out"):
-            if reached := self.info.get(text):
+            if reached := self._facts().get(text):
                 figures = ", ".join(f"{name} {x:.4g}" for name, x in reached.items())
                 lines.append(f"  {text.replace('_', '-')} text: {figures}")
         return "\n".join(lines)
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file, whole or not at all, with a line for each layer."""
+        if not os.fspath(path).endswith(".json"):
+            raise ValueError(f"a calibration's file name must end in .json, got {path}")
         settings = {name: x for name, x in asdict(self.config).items() if name != "delta"}
-        head = {"format": _FORMAT, "version": VERSION, "info": self.info, "config": settings}
+        head = {"format": _FORMAT, "version": VERSION, "info": self._facts(), "config": settings}
         rows = [
             f'    "{layer}": {json.dumps([min(x, 1e9) for x in self.deltas(layer, len(each))])}'
             for layer, each in self.delta.items()
@@ -129,6 +132,11 @@ class Calibration(Method):
             return cls(config=Config(**stored["config"]), delta=delta, info=stored.get("info", {}))
         except ValueError as error:
             raise ValueError(f"cannot read the calibration {path}: {error}") from None
+
+    def _facts(self) -> dict[str, Any]:
+        """`info`, less what a shift makes untrue."""
+        untrue = ("target", "fitted", "held_out") if self.shift else ()
+        return {name: x for name, x in self.info.items() if name not in untrue}
 
     @cached_property
     def _rule(self) -> FFD:

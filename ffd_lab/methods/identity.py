@@ -1,72 +1,104 @@
 """What a results file notes about a rule, so that it is never resumed with another."""
 
 import dataclasses
-from abc import ABC
+import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from hashlib import sha256
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from ffd_lab.methods.base import Method
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_SPECIAL = ("__post_init__", "__call__", "__getitem__")
 
 
-def identify(method: Method) -> dict[str, Any]:
+def identify(method: Any) -> dict[str, Any]:
     """Its name and settings, and a digest of its data and of any code that is not the package's."""
-    own_classes = [kind for kind in type(method).__mro__ if _is_users(kind)]
-    parts = [_content(method, set()), *(_content(_members(kind), set()) for kind in own_classes)]
-    digest = sha256(repr([list(part) for part in parts]).encode()).hexdigest()[:16]
     settings = {name: plain(x) for name, x in method.settings().items()}
-    return {"method": method.name, "settings": settings, "digest": digest}
+    return {"method": method.name, "settings": settings, "digest": digest(method)}
+
+
+def digest(x: Any) -> str:
+    return sha256(repr([list(_content(x, {}))]).encode()).hexdigest()[:16]
 
 
 def plain(setting: Any) -> Any:
-    """A setting as a table can hold it."""
+    """A setting as a table can hold it. Different settings stay different."""
     if isinstance(setting, np.generic):
         return setting.item()
     if setting is None or isinstance(setting, str | int | float):
         return setting
-    return getattr(setting, "__name__", None) or " ".join(repr(setting).split())
+    if isinstance(setting, tuple | list):
+        return f"({' '.join(str(plain(x)) for x in setting)})"
+    name = getattr(setting, "__name__", "<unnamed>")
+    return f"{type(setting).__name__}-{digest(setting)[:6]}" if "<" in name else name
 
 
-def is_built_in(method: Method) -> bool:
-    return not _is_users(type(method))
+def is_built_in(method: Any) -> bool:
+    return type(method).__module__.partition(".")[0] == "ffd_lab"
 
 
-def _is_users(thing: Any) -> bool:
-    package = (thing.__module__ or "").partition(".")[0]
-    return thing not in (ABC, object) and package not in ("ffd_lab", "numpy")
+def _is_users(x: Any) -> bool:
+    """Whether a class, function or module is neither the package's nor an installed library's."""
+    name = (x.__name__ if isinstance(x, ModuleType) else x.__module__) or ""
+    module = sys.modules.get(name)
+    if name == "abc":  # where a class that type() made seems to come from
+        return not hasattr(module, x.__name__)
+    if name.partition(".")[0] == "ffd_lab" or name in sys.builtin_module_names:
+        return False
+    installed = (getattr(module, "__file__", None) or "").startswith(_LIBRARIES)
+    return name == "__main__" or not installed
 
 
-def _members(kind: type) -> dict[str, Any]:
-    return {name: x for name, x in vars(kind).items() if not name.startswith(("__", "_abc"))}
-
-
-def _content(x: Any, seen: set[int]) -> Iterator[Any]:
+def _content(x: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """Values that are the same in every process. Comments and line numbers do not count."""
     if isinstance(x, np.ndarray):
         yield x.shape, sha256(x.tobytes()).hexdigest()
     elif x is None or isinstance(x, str | bytes | int | float | np.generic):
-        yield plain(x)
-    elif isinstance(x, CodeType):
-        yield x.co_code, x.co_names
-        yield from _content(x.co_consts, seen)
-    elif isinstance(x, list | tuple | set | frozenset | Mapping):
-        items = x.items() if isinstance(x, Mapping) else x
-        for item in sorted(x, key=repr) if isinstance(x, set | frozenset) else items:
+        yield x.item() if isinstance(x, np.generic) else x
+    elif isinstance(x, tuple):
+        for item in x:
             yield from _content(item, seen)
-    elif isinstance(x, FunctionType) and _is_users(x) and id(x) not in seen:
-        seen.add(id(x))
-        # Lists and dictionaries among its globals are left out: they may be logs or caches.
-        used = [x.__globals__.get(name) for name in _names(x.__code__)]
-        used += [cell.cell_contents for cell in x.__closure__ or ()]
-        steady = [item for item in used if not isinstance(item, list | dict | set)]
-        yield from _content([x.__code__, x.__defaults__, *steady], seen)
-    elif dataclasses.is_dataclass(x) and not isinstance(x, type):
-        yield from _content([getattr(x, item.name) for item in dataclasses.fields(x)], seen)
-    elif isinstance(x, property | staticmethod | classmethod):
-        yield from _content(x.fget if isinstance(x, property) else x.__func__, seen)
+    elif id(x) not in seen:
+        seen[id(x)] = x  # held, so that its id is not used again
+        yield from _content(_parts(x), seen)
+
+
+def _parts(x: Any) -> tuple:
+    """What an object's behaviour depends on."""
+    if isinstance(x, CodeType):
+        return x.co_code, x.co_names, x.co_consts
+    if isinstance(x, Mapping | list | set | frozenset):
+        items = x.items() if isinstance(x, Mapping) else x
+        return tuple(sorted(items, key=repr) if isinstance(x, set | frozenset) else items)
+    if isinstance(x, property):
+        return (x.fget,)
+    if isinstance(x, partial):
+        return x.func, x.args, x.keywords
+    if isinstance(x, cached_property):
+        return (x.func,)
+    if isinstance(x, staticmethod | classmethod | MethodType):
+        return (x.__func__,)
+    if isinstance(x, FunctionType) and _is_users(x):
+        names = _names(x.__code__)
+        used = [x.__globals__.get(name) for name in names]
+        modules = [m for m in used if isinstance(m, ModuleType) and _is_users(m)]
+        used += [vars(module).get(name) for module in modules for name in names]
+        return x.__code__, x.__defaults__, *used, *(c.cell_contents for c in x.__closure__ or ())
+    if isinstance(x, type):
+        members = (item for kind in x.__mro__ if _is_users(kind) for item in vars(kind).items())
+        return tuple(m for m in members if m[0] in _SPECIAL or not m[0].startswith(("__", "_abc")))
+    if isinstance(x, ModuleType):
+        return ()
+    if dataclasses.is_dataclass(x):
+        return type(x), *(getattr(x, item.name) for item in dataclasses.fields(x))
+    if _is_users(type(x)):
+        return type(x), getattr(x, "__dict__", None)
+    wrapped = getattr(x, "__wrapped__", None)
+    return wrapped, getattr(x, "__name__", None), x.tolist() if hasattr(x, "numpy") else None
 
 
 def _names(code: CodeType) -> list[str]:

@@ -1,6 +1,7 @@
 """The one list of rules, which tests, sweeps, explorers and evaluations all draw on."""
 
 import dataclasses
+import inspect
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from ffd_lab.methods.narrow import Narrow
 MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
 M = TypeVar("M", bound=type[Method])
 
+_DESCRIPTIONS = {"name", "gqa", "values", "needs_history", "evicts"}
 _BUILT_IN: dict[str, Method] = {
     method.name: method
     for method in (
@@ -110,11 +112,20 @@ def _parse(text: str) -> Method:
 
 def _checked(method: Method) -> Method:
     kind = type(method)
-    undeclared = set(vars(kind).get("__annotations__", ())) - {"name", "gqa", "values"}
-    if not dataclasses.is_dataclass(kind) or (
-        undeclared and "__dataclass_fields__" not in vars(kind)
-    ):
+    own = {name: x for name, x in vars(kind).items() if name not in _DESCRIPTIONS}
+    annotated = set(inspect.get_annotations(kind)) - _DESCRIPTIONS
+    if not dataclasses.is_dataclass(kind) or (annotated and "__dataclass_fields__" not in own):
         raise ValueError(f"{kind.__name__} must be a dataclass: put @dataclass above the class")
+    for name, x in own.items():
+        if isinstance(x, int | float) and name[0].islower() and name not in annotated:
+            raise ValueError(
+                f"{kind.__name__}.{name} is no setting without a type: write `{name}: "
+                f"{type(x).__name__} = {x}`, or name a constant in capitals"
+            )
+    if taken := sorted(_DESCRIPTIONS & set(method.settings())):
+        raise ValueError(f"{kind.__name__}.{taken[0]} is not a setting: leave its type out")
+    if method.evicts and not method.needs_history:
+        raise ValueError(f"{kind.__name__} evicts, which takes needs_history = True")
     if not method.settings():
         raise ValueError(f"{kind.__name__} needs a setting to sweep, such as `budget: float = 0.1`")
     if not isinstance(getattr(method, "gqa", None), str):

@@ -1,7 +1,8 @@
 """Run a rule on a head, and check what it returns: it may be anyone's code."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,8 @@ def checked_scan(method: Method, head: Head) -> Scan:
     scan, where = method.scan(head), f"{method.name}.scan"
     if not isinstance(scan, Scan):
         raise ValueError(f"{where} must return a Scan, got {type(scan).__name__}")
+    if scan.scores is None:
+        raise ValueError(f"{where} gave no scores. head.history takes needs_history = True")
     size = check_integer(f"block_size from {where}", scan.block_size, low=1)
     check_number(f"nbytes from {where}", scan.nbytes, 0, 1e30)
     scores, shape = np.asarray(scan.scores, np.float64), (len(head.q), -(-len(head.k) // size))
@@ -43,7 +46,19 @@ def checked_scan(method: Method, head: Head) -> Scan:
         )
     if np.isnan(scores).any():
         raise ValueError(f"{where} gave scores that hold NaN")
-    return scan._replace(scores=np.broadcast_to(scores, shape))
+    return _frozen(scan._replace(scores=np.broadcast_to(scores, shape)))
+
+
+def _frozen(x: Any) -> Any:
+    """With its arrays read-only, since every value of the knob is given the same scan."""
+    if isinstance(x, np.ndarray):
+        x = x.view()
+        x.flags.writeable = False
+    elif type(x) is dict:
+        return MappingProxyType({key: _frozen(item) for key, item in x.items()})
+    elif isinstance(x, tuple | list):
+        return getattr(x, "_make", tuple)(map(_frozen, x))
+    return x
 
 
 def checked_selection(method: Method, head: Head, scan: Scan) -> tuple[np.ndarray, float]:

@@ -101,6 +101,8 @@ def fit(
     check_workers(jobs, client)
     inputs, others = sources(traces), [] if held_out is None else sources(held_out)
     _check_one_model(inputs + others)
+    if others and _contents(inputs) & _contents(others):
+        raise ValueError("a held-out trace is also among those to fit on, so would check nothing")
     options: dict[str, Any] = {"jobs": jobs, "client": client, "progress": progress}
     candidates, figures = _measure(inputs, config, **options)
     choice = iter(allocate(np.concatenate(list(figures.values())), target))
@@ -198,6 +200,10 @@ def _checked(config: Any, error: Any, traffic: Any) -> tuple[Config, dict[str, f
         raise ValueError("give one target: error or traffic")
     target = {name: check_number(name, x, 0, 1) for name, x in given.items()}
     return Config.centered() if config is None else check_config(config), target
+
+
+def _contents(inputs: list[Source]) -> set[int]:
+    return {source.checksum(history=False) for source in inputs}
 
 
 def _check_one_model(inputs: list[Source]) -> None:

@@ -101,5 +101,5 @@ def _columns(table: pd.DataFrame, by: str | Sequence[str]) -> list[str]:
         raise ValueError(f"table must come from sweep, got {type(table).__name__}")
     return [
         check_choice("by", name, list(map(str, table)))
-        for name in ([by] if isinstance(by, str) else by)
+        for name in ([by] if isinstance(by, str) else by or ())
     ]

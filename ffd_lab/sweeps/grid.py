@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ffd_lab._checks import check_memory
 from ffd_lab.methods import Calibration, Method, get
 from ffd_lab.methods.ffd import FFD
-from ffd_lab.methods.identity import plain
+from ffd_lab.methods.identity import digest, plain
 
 
 class Point(NamedTuple):
@@ -120,7 +120,9 @@ def _check_same_rule(first: Point, second: Point) -> None:
 
 
 def _hidden(method: Method) -> Any:
-    """What tells two rules apart though their settings are the same."""
+    """What tells two rules apart though their settings read the same."""
     if isinstance(method, Calibration):
         return method.delta
-    return method.preset if isinstance(method, FFD) else None
+    return (
+        method.preset if isinstance(method, FFD) else digest(list(method.settings().values())[1:])
+    )

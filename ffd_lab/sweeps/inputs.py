@@ -26,6 +26,10 @@ class Source(NamedTuple):
         return {"trace": self.name, "tokens": max(self.trace.positions) + 1, **origin}
 
     def fingerprint(self, history: bool) -> list[Any]:
+        chosen = self.trace.positions, self.layers, self.heads, self.steps
+        return [self.name, self.checksum(history), *chosen]
+
+    def checksum(self, history: bool) -> int:
         checksum = 0
         for layer in self.layers:
             q, k, v, scale = self.trace.layer(layer)
@@ -38,7 +42,7 @@ class Source(NamedTuple):
             ):
                 checksum = crc32(np.ascontiguousarray(x).view(np.uint8).data, checksum)
         self.trace.release()
-        return [self.name, checksum, self.trace.positions, self.layers, self.heads, self.steps]
+        return checksum
 
 
 def sources(given: Any, layers: Any = None, heads: Any = None, steps: Any = None) -> list[Source]:

@@ -32,6 +32,8 @@ class Progress:
         self._output, self._parts = None if output is None else check_writable(output), list(parts)
         if self._output is None:
             return
+        if self._output.suffix.lower() != ".csv":
+            raise ValueError(f"output is written as CSV, so must end in .csv, got {output}")
         self._journal = self._output.with_name(self._output.name + ".partial")
         if _journal.has_content(self._output):
             table = tables.read(self._output)

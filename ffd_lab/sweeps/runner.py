@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 import ffd_lab
 from ffd_lab._checks import check_choice, check_memory
 from ffd_lab._files import PathLike
-from ffd_lab._workers import check_workers, completed
+from ffd_lab._workers import KILLED, check_workers, completed
 from ffd_lab.methods.identity import identify
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.sweeps import grid, unit
@@ -97,9 +97,8 @@ def sweep(
             recording = Recording.of(source.trace, key[1], source.steps, rules[0].needs_history)
             yield key, (recording, rules, source.heads, by)
 
-    def if_killed(key: Key, error: Exception) -> dict[str, Any]:
-        cause = "KilledWorker: each worker that ran it died, perhaps for want of memory"
-        return {"figures": None, "failures": [cause] * len(runnable[key[2]])}
+    def if_killed(key: Key) -> dict[str, Any]:
+        return {"figures": None, "failures": [KILLED] * len(runnable[key[2]])}
 
     work = sum(_scores_in(inputs[i]) for i, _, _ in waiting)
     jobs = jobs or (-1 if work > _WORTH_PROCESSES else 1)

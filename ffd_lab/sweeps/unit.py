@@ -94,15 +94,15 @@ class _KnobRead(BaseException):
 
 
 def _blind_to_knob(method: Any) -> Method | None:
-    """A copy that raises if its knob is read, since only then can one scan serve all values."""
+    """A copy that raises if its knob is read or it keeps state: one scan then cannot serve all."""
     settings = {item.name: getattr(method, item.name) for item in dataclasses.fields(method)}
     if set(getattr(method, "__dict__", ())) - set(settings):
         return None  # it holds values that may come from the knob
 
-    def read(_: Any) -> None:
+    def read(*_: Any) -> None:
         raise _KnobRead
 
-    members = {method.knob: property(read), "name": method.name}
+    members = {method.knob: property(read), "__setattr__": read, "name": method.name}
     blind: Any = object.__new__(type(type(method).__name__, (type(method),), members))
     for name in set(settings) - {method.knob}:
         object.__setattr__(blind, name, settings[name])
