@@ -1,7 +1,7 @@
 """Run the notebooks and save them with their pictures: `python lab.py refresh [NOTEBOOK ...]`."""
 
 import sys
-from base64 import b64decode
+import time
 from pathlib import Path
 
 import nbformat
@@ -24,10 +24,6 @@ def execute(path: Path) -> nbformat.NotebookNode:
 
 if __name__ == "__main__":
     for path in [Path(name) for name in sys.argv[1:]] or sorted(FOLDER.glob("*.ipynb")):
-        notebook = execute(path)
-        nbformat.write(notebook, path)
-        for cell in notebook.cells:
-            if name := cell.metadata.get("figure"):  # a picture that the README shows
-                picture = b64decode(cell.outputs[0].data["image/png"])
-                (FOLDER.parent / "figures" / name).write_bytes(picture)
-        print(path)
+        start = time.perf_counter()
+        nbformat.write(execute(path), path)
+        print(f"{path.name}: {time.perf_counter() - start:.0f} s")

@@ -1,86 +1,216 @@
+"""The explorers without a browser."""
+
+import gc
+import re
+import runpy
+import threading
+from base64 import b64decode
+from io import BytesIO
+
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
-from support import peaked
+from matplotlib.artist import Artist
+from PIL import Image
+from support import peaked, small_trace
 
 import ffd_lab as ffd
-from ffd_lab import Config
+from ffd_lab import Config, widgets
+
+PLACE = {"layer": 10, "head": 4}
+# For each explorer, a change of each control.
+CHANGES = {
+    "explore": PLACE | {"step": 1, "preset": "released", "delta": 7.3, "zoom": (900, 1500)},
+    "explore_quantization": PLACE
+    | {"step": 1, "quantizer": "symmetric", "bits": 4, "channel": 9, "page": 3},
+    "explore_heads": PLACE | {"preset": "paper", "delta": 7.5},
+    "explore_kernel": PLACE | {"step": 1, "preset": "lean", "split": 1, "visit": 4, "delta": 7.3},
+    "explore_roofline": {
+        "model": "qwen2-7b",
+        "card": "l4",
+        "batch": 8,
+        "tokens": 4096,
+        "kept": 0.3,
+    },
+}
+each_explorer = pytest.mark.parametrize("name", CHANGES)
+HOSTILE = "<img>$x^$'\"\\"
 
 
-def drawn(ax):
-    return {line.get_label(): line for line in ax.lines}
+def pixels(explorer):
+    return np.asarray(Image.open(BytesIO(explorer._image.value)))
 
 
-def test_the_picture_shows_the_explanation(example):
-    step, ax = example.explain(Config.centered(), 18, 2), Figure().subplots()
-    ffd.plots.block_scores(ax, step, 7)
-    lines = drawn(ax)
-    assert lines["threshold"].get_ydata()[0] == step.pseudo_max[0, 7] - 5
-    np.testing.assert_array_equal(lines["exact score"].get_ydata(), step.exact_block_scores[0, 7])
-    blocks = {
-        name[6:]: (line.get_xdata() // 16).tolist()
-        for name, line in lines.items()
-        if "scan" in name
-    }
-    assert (
-        sorted(blocks["kept"] + blocks["kept anyway"])
-        == np.flatnonzero(step.attended[0, 7]).tolist()
-    )
-    assert blocks["wrongly skipped"] == np.flatnonzero(step.wrongly_skipped[0, 7]).tolist() != []
-    assert sum(map(len, blocks.values())) == step.kept.shape[-1]
+def reproduce(explorer, folder, monkeypatch):
+    """Export it, run the exported Python, and compare the new explorer with the old."""
+    monkeypatch.chdir(folder)
+    pdf, csv, script = explorer.export("it's mine")[:3]
+    assert pdf.read_bytes().startswith(b"%PDF")
+    assert len(ffd.tables.read(csv)) == len(explorer.table()) > 0
+    with pytest.raises(ValueError, match="exists already"):
+        explorer.export("it's mine")
+    pdf.unlink()
+    again = runpy.run_path(str(script))["explorer"]
+    assert pdf.exists()
+    np.testing.assert_array_equal(pixels(again), pixels(explorer))
 
 
-def test_a_needle_survives_binning():
-    q, k, v = peaked(30000, dim=16)
-    k[:, :, 12345] += 9 * q[0, 0]
-    ax = Figure().subplots()
-    ffd.plots.block_scores(ax, ffd.reference.explain(q, k, v, Config.centered(block_size=1)), 0)
-    x, y = drawn(ax)["exact score"].get_data()
-    assert len(x) <= 800
-    assert x[y.argmax()] == 12345.5
-
-
-def test_each_control_redraws(example):
-    explorer, other = ffd.widgets.explore(example), ffd.widgets.explore(example)
-    pictures = {bytes(explorer._image.value)}
-    for name, value in {
-        "layer": 10,
-        "head": 4,
-        "step": 1,
-        "preset": "released",
-        "delta": 7,
-    }.items():
-        getattr(explorer, name).value = value
+@each_explorer
+def test_each_control_redraws_and_the_export_reproduces_it(name, example, tmp_path, monkeypatch):
+    explorer, other = (getattr(widgets, name)(example) for _ in range(2))
+    before = bytes(other._image.value)
+    pictures = {before}
+    for control, value in CHANGES[name].items():
+        getattr(explorer, control).value = value
+        assert explorer._message.value == ""
         pictures.add(bytes(explorer._image.value))
-    assert len(pictures) == 6
-    expected = example.explain(Config.released(7), 10, 1)
-    np.testing.assert_array_equal(explorer.explanation.kept, expected.kept)
-    for number in (f"{1 - expected.skipped_mass.mean():.1%}", f"{expected.error[0, 4]:.3f}"):
-        assert number in explorer._numbers.value
-    assert other.explanation.config == Config.centered(5)
+    assert len(pictures) == len(CHANGES[name]) + 1
+    other._redraw()
+    assert other._image.value == before
+    reproduce(explorer, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("name", [*CHANGES, "explore_sweep"])
 @pytest.mark.parametrize("tokens", [1, 128, 200])
-def test_short_traces_with_hostile_text(tokens):
+def test_short_traces_with_hostile_text(name, tokens, tmp_path, monkeypatch):
     q, k, v = peaked(tokens)
-    trace = ffd.traces.from_arrays(q, k[0], v[0], tokens=["<img>$x$"] * tokens)
-    shown = ffd.widgets.explore(trace)._blocks.value
-    assert "&lt;img&gt;" in shown
-    assert "<img>" not in shown
-    assert "$x$" not in shown
+    trace = ffd.traces.from_arrays(q, k[0], v[0], tokens=[HOSTILE] * tokens)
+    if tokens == 1 and name in ("explore_quantization", "explore_kernel"):
+        with pytest.raises(ValueError, match="takes 128 tokens"):
+            getattr(widgets, name)(trace)
+        return
+    explorer = getattr(widgets, name)(trace)
+    if name == "explore":
+        for shown in (explorer._blocks.value, explorer._passage.value):
+            assert "&lt;img&gt;" in shown
+            assert "<img>" not in shown
+            assert "$x" not in shown
+    if tokens == 200:
+        reproduce(explorer, tmp_path, monkeypatch)
+
+
+def test_the_block_explorers_numbers_and_shading(example):
+    explorer = widgets.explore(example, layer=18, head=7, step=2, zoom=(1100, 1300))
+    explorer.delta.value = 4.25  # between the slider's stops
+    expected = example.explain(Config.centered(4.25), 18, 2)
+    np.testing.assert_array_equal(explorer.explanation.kept, expected.kept)
+    for number in (f"{1 - expected.skipped_mass.mean():.1%}", f"{expected.error[0, 7]:.3f}"):
+        assert number in explorer._numbers.value
+    assert np.flatnonzero(expected.attended[0, 7, 68:82]).tolist() == [73 - 68]
+    shaded = re.findall(r"background[^>]*>(.*?)</span>", explorer._passage.value)
+    assert shaded == [example.text(73 * 16, 74 * 16).replace("\n", "↵")]
+    assert explorer.table().first_token.tolist() == list(range(1088, 1300, 16))
+
+
+def test_the_map_agrees_with_a_sweep_and_leads_to_the_blocks(example):
+    explorer = widgets.explore_heads(example, delta=4)
+    rows = ffd.sweep(example, "centered:4", by="head")
+    np.testing.assert_allclose(explorer.table()[["kept", "error"]], rows[["kept", "error"]])
+    explorer._go_to_worst()
+    explorer.open_blocks()
+    layer, head = rows.loc[rows.error.idxmax(), ["layer", "head"]]
+    assert (explorer.blocks.layer.value, explorer.blocks.head.value) == (layer, head)
+    read = example.explain(Config.centered(4), layer, 0).attended[0, head].repeat(16)
+    shown = explorer._mask.get_array()[0]
+    assert shown[np.flatnonzero(read) * 800 // 4293].mean() > 0.9
+    assert shown.mean() < read.mean() + 0.1
+
+
+def test_the_sweep_builder(mean_key, tmp_path, monkeypatch):
+    explorer = widgets.explore_sweep(small_trace(), "centered", delta=(2, 6), points=3)
+    assert explorer.table().value.tolist() == [2, 4, 6]
+    explorer.methods.value, explorer.block_size.value = ["MeanKey", "h2o"], 4
+    explorer.run()
+    explorer.pin("centered delta=4")
+    expected = ffd.sweeps.summary(ffd.sweep(small_trace(), "centered:4")).error.item()
+    assert f"{expected:.3f}" in explorer._pins.value
+    assert set(explorer.table().method) == {"centered", "MeanKey", "h2o"}
+    reproduce(explorer, tmp_path, monkeypatch)
+    explorer.pin("centered delta=4")
+    assert explorer._pins.value == ""
+    explorer.clear()
+    assert explorer._point.options == ()
+
+
+def test_stopping_a_sweep_keeps_what_has_finished(mean_key):
+    reached, go_on = threading.Event(), threading.Event()
+
+    class Slow(mean_key):
+        name = HOSTILE
+
+        def scan(self, head):
+            reached.set()
+            go_on.wait(60)
+            return super().scan(head)
+
+    explorer = widgets.explore_sweep(small_trace(), ())
+    explorer._offered[HOSTILE] = Slow()
+    explorer.methods.options = list(explorer._offered)
+    explorer.methods.value = ["quest", HOSTILE]
+    explorer.run(wait=False)
+    assert reached.wait(60)
+    assert "<img>" not in explorer._status.value
+    explorer.stop()
+    go_on.set()
+    explorer._thread.join(60)
+    assert (set(explorer.table().method), explorer._status.value) == ({"quest"}, "Stopped.")
+    explorer.run()
+    assert (HOSTILE in set(explorer.table().method), explorer._message.value) == (True, "")
+
+
+def test_generation_marks_the_first_difference(real_model, example, tmp_path, monkeypatch):
+    import torch
+
+    model, tokenizer = real_model
+    text = example.text(1050, 1300) + "\nThe secret password for the lighthouse door is"
+    explorer = widgets.explore_generation(text, *real_model, method="centered:inf", tokens=4)
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    stock = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False
+    )
+    assert explorer.table().token_id.tolist() == 2 * stock[0, -4:].tolist()
+    assert "<mark>" not in explorer._texts.value
+    explorer.method.value = "streaming:0.1"
+    explorer.run()
+    assert explorer._texts.value.count("<mark>") == 2
+    assert "<mark> purple</mark>" in explorer._texts.value
+    reproduce(explorer, tmp_path, monkeypatch)
+
+
+def test_the_export_button_offers_files_until_the_picture_changes(example):
+    explorer = widgets.explore_kernel(example)
+    explorer.children[-1].children[0].click()
+    files = [b64decode(x) for x in re.findall(r"base64,([^']*)'", explorer._links.value)]
+    assert [x[:4] for x in files] == [b"%PDF", b"page", b"impo"]
+    explorer.delta.value = 3
+    assert explorer._links.value == ""
+
+
+@each_explorer
+def test_updates_leave_nothing_behind(name, example):
+    explorer, (control, value) = getattr(widgets, name)(example), list(CHANGES[name].items())[-1]
+    both = value, getattr(explorer, control).value
+
+    def artists_after(updates):
+        for i in range(updates):
+            getattr(explorer, control).value = both[i % 2]
+        gc.collect()
+        return sum(issubclass(type(x), Artist) for x in gc.get_objects())
+
+    assert artists_after(4) >= artists_after(10)
 
 
 def test_a_fault_shows_in_the_widget(example, tmp_path):
     example.save(path := tmp_path / "t")
-    explorer = ffd.widgets.explore(ffd.traces.load(path))
+    explorer = widgets.explore(ffd.traces.load(path))
     path.unlink()
     explorer.layer.value = 2
     assert "moved or deleted" in explorer._message.value
 
 
 @pytest.mark.parametrize(
-    "bad", [{"layer": 3}, {"head": 9}, {"step": 8}, {"preset": "x"}, {"delta": -1}]
+    "bad",
+    [{"layer": 3}, {"head": 9}, {"step": 8}, {"preset": "x"}, {"delta": -1}, {"zoom": (0, 9999)}],
 )
 def test_bad_starting_points(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
-        ffd.widgets.explore(**bad)
+        widgets.explore(**bad)

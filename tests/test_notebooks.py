@@ -1,8 +1,12 @@
 import re
 import runpy
 
+import numpy as np
 import pytest
 from support import ROOT
+
+import ffd_lab as ffd
+from ffd_lab.cli import main
 
 nbformat = pytest.importorskip("nbformat")
 notebooks = pytest.mark.parametrize(
@@ -16,10 +20,13 @@ def check_outputs(notebook):
     for output in (output for cell in code for output in cell.outputs):
         assert output.output_type != "error"
         assert output.get("name") != "stderr", output.text
+    assert repr(code[-1].outputs).count("Your turn") == 1
 
 
 @notebooks
-def test_runs_cleanly(path):
+def test_runs_cleanly(path, request):
+    if "your_model" in path.name:
+        request.getfixturevalue("real_model")
     check_outputs(runpy.run_path(str(ROOT / "notebooks/refresh.py"))["execute"](path))
 
 
@@ -27,15 +34,44 @@ def test_runs_cleanly(path):
 def test_is_saved_with_pictures_and_no_widget_state(path):
     check_outputs(nbformat.read(path, as_version=4))
     assert path.stat().st_size < 1.5e6
-    assert "vnd.jupyter.widget" not in path.read_text("utf-8")
+    text = path.read_text("utf-8")
+    assert "vnd.jupyter.widget" not in text
+    assert str(ROOT) not in text
+    assert all((path.parent / link).exists() for link in re.findall(r"\]\((\w+\.ipynb)\)", text))
+
+
+@notebooks
+def test_the_checker_takes_the_hidden_solution_and_no_other(path):
+    (hidden,) = [
+        x.source for x in nbformat.read(path, as_version=4).cells if "<details>" in x.source
+    ]
+    source = re.search(r"```python\n(.*)```", hidden, re.DOTALL)[1]
+    exec(source, scope := {"np": np})
+    solution = scope[re.search(r"def (\w+)", source)[1]]
+    assert ffd.course.check(solution)
+    for wrong in (lambda *x: np.subtract(1, solution(*x)), lambda *x: x[0], lambda *x: 1 / 0):
+        wrong.__name__ = solution.__name__
+        assert repr(ffd.course.check(wrong)).startswith("Not yet")
+
+
+def test_copying_the_course_overwrites_nothing(tmp_path):
+    (mine := tmp_path / "01_tour.ipynb").write_text("my notes")
+    assert main(["notebooks", str(tmp_path)]) == 0
+    assert (mine.read_text(), len(list(tmp_path.iterdir()))) == ("my notes", 8)
+    assert main(["notebooks", str(mine)]) == 1
 
 
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
-def test_the_manuals_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_the_manuals_examples_run_and_its_links_lead_somewhere(
+    page, tmp_path, monkeypatch, mean_key
+):
     monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), {})
+    exec(
+        "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)),
+        {"__name__": "__main__"},
+    )
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()

@@ -147,3 +147,24 @@ def test_traffic_formula():
     assert reference.traffic(0, Config.paper()) == (2 + 16 / 128) / 32
     assert reference.traffic(0.5, Config.centered()) == (2 + 32 / 128 + 12) / 32
     assert reference.traffic(1, Config.paper(bits=4, residual="none")) == (4 + 16 / 128 + 16) / 32
+
+
+def test_walking_every_split_and_the_tail_gives_the_step(example):
+    step = example.explain(Config.centered(), 18, 2)
+    walks = [reference.walk(step, 7, split, 5) for split in range(5)]
+    sealed, v = step.scan_scores.shape[-1], example.inputs(18, 2)[2][0, 2]
+    tail = reference.attend(step.exact_scores[0, 7, sealed:], v[sealed:].astype(float))
+    whole = reference.merge([*(visits[-1].part() for visits in walks), tail])
+    np.testing.assert_allclose(whole.output, step.output[0, 7])
+    kept = step.attended[0, 7].sum() * 16
+    assert sum(x.nbytes for visits in walks for x in visits) == 33 * (2048 + 256) + kept * 64 * 3
+
+
+def test_the_scan_predicts_its_own_noise():
+    rng, config = np.random.default_rng(0), Config.centered()
+    q, k = rng.normal(size=(2, 32)), rng.uniform(0, 1, (4096, 32)) * np.arange(32)
+    pages = reference.seal(k, config)
+    errors = q @ (reference.coarse_keys(pages, config) - k).T
+    np.testing.assert_allclose(
+        errors.std(axis=1), reference.scan_noise(q, pages).mean(axis=1), rtol=0.05
+    )

@@ -46,7 +46,7 @@ class SplitScores:
         dots: Any = {"marker": ".", "linestyle": "", "markeredgewidth": 0}
         (self._skipped,) = ax.plot([], [], color=GREY, markersize=3, label="scanned", **dots)
         (self._kept,) = ax.plot(
-            [], [], color=BLUE, markersize=5, label="refined and attended", **dots
+            [], [], color=BLUE, markersize=7, label="refined and attended", **dots
         )
         (self._peak,) = ax.plot([], [], color=INK, drawstyle="steps-post", label="running peak")
         (self._page,) = ax.fill(
@@ -54,6 +54,7 @@ class SplitScores:
         )
         self._threshold = ax.axhline(0, color=ORANGE, label="threshold")
         self.moving = [self._page, self._skipped, self._kept, self._peak, self._threshold]
+        ax.locator_params(axis="y", integer=True)
         legend_above(ax, 4)
         label_axes(ax, "page", "score (nats)")
 

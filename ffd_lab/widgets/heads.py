@@ -5,6 +5,7 @@ from typing import Any
 import ipywidgets
 import numpy as np
 import pandas as pd
+from matplotlib.colors import PowerNorm
 from tqdm.auto import tqdm
 
 from ffd_lab import plots
@@ -103,7 +104,7 @@ class HeadExplorer(Explorer):
                 self._marks += ax.plot(
                     [], [], color=VERMILION, linewidth=2, scalex=False, scaley=False
                 )
-            self._maps["error"].set_clim(0, _WORST_SHOWN)
+            self._maps["error"].set_norm(PowerNorm(0.5, 0, _WORST_SHOWN))
             ax = self.figure.add_axes((0.06, 0.11, 0.92, 0.27))
             self._mask = plots.kept_mask(ax, np.zeros((steps, 1)), max(self._trace.positions) + 1)
 

@@ -109,17 +109,20 @@ class KernelExplorer(Explorer):
             },
         }
         self._numbers.value = parts.html_figures(sections)
-        self._story.value = _story(done, size, now == len(visits) - 1)
+        best = step.scan_scores[0, head, done[-1].page * size :][:size].max()
+        self._story.value = _story(done, size, best >= step.threshold[0, head], now == len(visits) - 1)
         return tuple(parts.values(self, *_CONTROLS[:5]).values()), self._picture.moving
 
 
-def _story(done: list[Visit], page_size: int, is_last: bool) -> str:
+def _story(done: list[Visit], page_size: int, reaches: bool, is_last: bool) -> str:
     now, before = done[-1], done[-2].peak if len(done) > 1 else -np.inf
     words = f"<b>Page {now.page}.</b> The codes of its {page_size} tokens are scanned. "
     if not now.kept_tokens:
         words += "No block is kept, so no residual or value is read."
     else:
         words += f"{now.kept_tokens} tokens are kept, refined with their residuals, and attended."
+        if not reaches:
+            words += " This head wanted none: they are for its group, or lie at an end of the text."
     if -np.inf < before < now.peak:
         words += f" The peak rises, so the sums so far shrink by {np.exp(before - now.peak):.3g}."
     if is_last:

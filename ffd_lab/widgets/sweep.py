@@ -226,7 +226,12 @@ def _range(name: str, span: tuple[float, float]) -> Any:
     if np.shape(span) != (2,):
         raise ValueError(f"{name} must be a pair (from, to), got {span!r}")
     ends = sorted(check_number(name, x, low, high) for x in span)
-    limits: Any = {"min": low, "max": high, "step": step, "readout_format": ".3~g"}
+    limits: Any = {
+        "min": low,
+        "max": high,
+        "step": step,
+        "readout_format": f".{len(str(step)) - 2}f",
+    }
     return parts.slider(
         ipywidgets.FloatRangeSlider, name.replace("delta", "δ"), ends, 480, **limits
     )
