@@ -19,8 +19,7 @@ def require(purpose: str, extra: str, *packages: str) -> None:
     if missing:
         note = " Triton exists for Linux only." if "triton" in missing else ""
         raise MissingDependencyError(
-            f"{purpose} needs {' and '.join(missing)}. In a clone of ffd_lab, run: "
-            f'pip install ".[{extra}]".{note}'
+            f'{purpose} needs {" and ".join(missing)}. Run: pip install "ffd-lab[{extra}]".{note}'
         )
 
 

@@ -4,10 +4,13 @@ import codecs
 import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from ffd_lab._checks import check_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -21,6 +24,8 @@ _MARKS = {
 
 def read_text(path: PathLike, encoding: str | None = None) -> str:
     """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark."""
+    if (size := Path(path).stat().st_size) > 1 << 26:
+        check_memory(f"reading {path}", 3 * size)
     data = Path(path).read_bytes()
     marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     advice = "Save it as UTF-8, or name its encoding (such as cp1252 or utf-16-le)."
@@ -69,6 +74,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield draft
         draft.chmod(mode)  # some writers put a private file in the draft's place
         draft.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # and not the draft's name
     finally:
         draft.unlink(missing_ok=True)
 
@@ -79,10 +88,24 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def read_json(path: PathLike) -> Any:
+    return _parsed(read_text(path), str(path))
+
+
+def _parsed(text: str, place: str) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}") from None
+        line = f", line {error.lineno}" if "\n" in text else ""
+        raise ValueError(f"{place}{line}, is not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{name!r} is given twice")
+    return found
 
 
 def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -90,10 +113,7 @@ def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
             place = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{place}, is not valid JSON: {error.msg}") from None
+            record = _parsed(line, place)
             if not isinstance(record, dict):
                 raise ValueError(f"{place}, must be a JSON object, got {type(record).__name__}")
             yield place, record

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ffd_lab._checks import check_integer
 from ffd_lab.bench import machine
 from ffd_lab.config import Config, check_config
+from ffd_lab.methods import Calibration
 
 _CONTENDERS = ("stock", "preallocated", "ffd")
 
@@ -24,7 +25,7 @@ def generation(
     *,
     tokens: int = 8192,
     new_tokens: int = 128,
-    config: Config | None = None,
+    config: Config | Calibration | None = None,
     rounds: int = 3,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -36,7 +37,8 @@ def generation(
     """
     from ffd_lab.hf import enable, models
 
-    config = Config.centered() if config is None else check_config(config)
+    if not isinstance(config, Calibration):
+        config = Config.centered() if config is None else check_config(config)
     models.check_model(model)
     models.check_window(model, check_integer("tokens", tokens, low=4))
     start = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2)

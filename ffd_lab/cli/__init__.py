@@ -10,7 +10,9 @@ from ffd_lab.cli import (
     bench_generate,
     calibrate,
     capture,
+    convert,
     cpu_check,
+    doctor,
     eval,
     figures,
     gpu_check,
@@ -20,8 +22,10 @@ from ffd_lab.cli import (
 )
 
 _COMMANDS = (
+    doctor,
     notebooks,
     capture,
+    convert,
     sweep,
     calibrate,
     eval,

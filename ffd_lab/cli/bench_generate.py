@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ffd_lab._files import read_text
 from ffd_lab.cli import options as shared
@@ -14,17 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=shared.length, default=8192, help="of prompt and new tokens; default: 8K")
     add("--new-tokens", type=int, default=128, help="default: 128")
     shared.add_config(parser)
+    add("--calibration", type=Path, help="a calibration's file, in place of the preset and δ")
     add("--rounds", type=int, default=3, help="runs of each contender, in turns; default: 3")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
     add("-o", "--output", type=Path, help="write the table as CSV")
 
 
 def run(options: argparse.Namespace) -> None:
-    config, text = shared.config(options), read_text(options.text, options.encoding)
+    config: Any = shared.config(options)
+    text = read_text(options.text, options.encoding)
     shared.check_table_output(options.output)
-    from ffd_lab import bench, tables
+    from ffd_lab import bench, methods, tables
     from ffd_lab.hf import models
 
+    if options.calibration:
+        config = methods.Calibration.load(options.calibration)
     model, tokenizer = models.load(options.model, options.revision, options.dtype)
     sizes = {"tokens": options.tokens, "new_tokens": options.new_tokens, "rounds": options.rounds}
     table = bench.generation(model, tokenizer, text, config=config, **sizes)

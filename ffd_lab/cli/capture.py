@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import length
+from ffd_lab.cli.options import check_trace_output, length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.text} is empty")
     if check_writable(options.output).exists() and options.output.samefile(options.text):
         raise ValueError(f"the output would overwrite the text, {options.text}")
+    check_trace_output(options.output)
     from ffd_lab import hf
 
     trace = hf.capture(

@@ -86,6 +86,17 @@ def check_table_output(path: Path | None) -> None:
                 )
 
 
+def check_trace_output(path: Path) -> None:
+    """A trace may replace an earlier trace, and nothing else."""
+    if check_writable(path).exists() and path.stat().st_size:
+        from ffd_lab import traces
+
+        try:
+            traces.load(path)
+        except ValueError:
+            raise ValueError(f"{path} exists and is not a trace: choose another name") from None
+
+
 def saving(rows: Iterable[dict[str, Any]], output: Path | None) -> Iterator[dict[str, Any]]:
     """Pass rows on, and write the table after each, so that an interruption loses none."""
     import pandas as pd

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ffd_lab import traces
-from ffd_lab._checks import check_choice, check_integer, check_integers
+from ffd_lab._checks import check_choice, check_integer, check_integers, check_memory
 from ffd_lab.hf import models
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
@@ -61,8 +61,9 @@ def capture(
     if np.ndim(steps):
         positions = sorted(set(check_integers("steps", steps, 0, length - 1)))
     else:
-        positions = list(range(length))[-check_integer("steps", steps, low=1) :]
+        positions = list(range(length)[-check_integer("steps", steps, low=1) :])
 
+    _check_room(model, layers, length, len(positions), getattr(torch, dtype).itemsize, history)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     _run(model, ids, recorder, progress)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
@@ -80,6 +81,24 @@ def capture(
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info={"source": "model", **models.describe(model), "settings": settings},
+    )
+
+
+def _check_room(
+    model: Any, layers: Sequence[int] | None, length: int, steps: int, itemsize: int, history: bool
+) -> None:
+    sizes = model.config.get_text_config()
+    heads, count = sizes.num_attention_heads, sizes.num_hidden_layers
+    kv_heads = getattr(sizes, "num_key_value_heads", None) or heads
+    dim = getattr(sizes, "head_dim", None) or sizes.hidden_size // heads
+    per_layer = (2 * length * kv_heads + steps * heads) * dim * itemsize
+    per_layer += history * 4 * (steps + 1) * kv_heads * length
+    cache = (
+        count * 2 * length * kv_heads * dim * model.dtype.itemsize * (model.device.type == "cpu")
+    )
+    recorded = len(layers or range(count))
+    check_memory(
+        f"a trace of {recorded} layers and {length:,} tokens", recorded * per_layer + cache
     )
 
 

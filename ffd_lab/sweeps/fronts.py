@@ -20,8 +20,13 @@ def summary(table: pd.DataFrame, by: str | Sequence[str] = ()) -> pd.DataFrame:
     Figures are means over all heads and steps. `error_max` is the worst of all, and `error_p95` the
     mean of the rows' own. A point that failed anywhere has no figures.
     """
-    if not isinstance(table, pd.DataFrame) or not {*_POINT, "samples", *FIGURES} <= set(table):
-        raise ValueError("table must come from sweep")
+    _columns(table, ())
+    if missing := [name for name in (*_POINT, "samples", "failure", *FIGURES) if name not in table]:
+        raise ValueError(f"table must come from sweep, but has no column {missing[0]!r}")
+    for name in (*FIGURES, "samples"):
+        if not pd.api.types.is_numeric_dtype(table[name]):
+            odd = table[name][pd.to_numeric(table[name], errors="coerce").isna()].dropna()
+            raise ValueError(f"the column {name} must hold numbers, but has {odd.head(1).tolist()}")
     keys = list(dict.fromkeys([*_columns(table, by), *_POINT]))
     figures, groups = table[list(FIGURES)], [table[name] for name in keys]
 

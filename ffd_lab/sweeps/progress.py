@@ -4,6 +4,7 @@ import json
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import pandas as pd
 
@@ -16,9 +17,11 @@ Key = tuple[int, int, int]  # trace, layer and family
 
 
 class Progress:
-    """Attributes:
-    finished: The table, if an earlier run wrote it and left nothing to try again.
-    units: The results so far.
+    """What a sweep has done, in this run and in earlier ones.
+
+    Attributes:
+        finished: The table, if an earlier run wrote it and left nothing to try again.
+        units: The results so far.
     """
 
     def __init__(self, output: PathLike | None, parts: dict[str, Any]) -> None:
@@ -42,9 +45,11 @@ class Progress:
             self._check_id(self._output, str(table.sweep.iloc[0]))
             self.finished = table
         if _journal.has_content(self._journal):
-            fields = {"unit", "figures", "failures"}
+            fields = {"unit", "figures", "failures", "checksum"}
             contents = _journal.read(self._journal, _FORMAT, VERSION, "unfinished sweeps", fields)
             self._check_id(self._journal, str(contents.header.get("sweep")))
+            if any(x["checksum"] != _checksum(x["unit"], x) for x in contents.entries):
+                raise ValueError(f"{self._journal} is damaged: delete it to begin again")
             _journal.mend(self._journal, contents)
             self.finished = None
             self.units = {tuple(entry["unit"]): entry for entry in contents.entries}
@@ -52,7 +57,9 @@ class Progress:
     def add(self, key: Key, result: dict[str, Any]) -> None:
         if self._output and not any(result["failures"]):  # what failed is tried again
             header = {"format": _FORMAT, "version": VERSION, "sweep": self.id}
-            _journal.append(self._journal, header, {"unit": key, **result})
+            _journal.append(
+                self._journal, header, {"unit": key, **result, "checksum": _checksum(key, result)}
+            )
         self.units[key] = result
 
     def finish(self, table: pd.DataFrame) -> None:
@@ -70,3 +77,7 @@ class Progress:
                 f"{path} is from a sweep with other {other or 'settings'}: use another file, or "
                 "delete that one"
             )
+
+
+def _checksum(key: Any, result: dict[str, Any]) -> int:
+    return crc32(json.dumps([key, result["figures"], result["failures"]]).encode())

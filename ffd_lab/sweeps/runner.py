@@ -79,6 +79,10 @@ def sweep(
     }
     done = Progress(output, parts)
     if done.finished is not None and done.finished.failure.isna().all():
+        if len(done.finished) != _row_count(inputs, families, by):
+            raise ValueError(
+                f"{output} has lost or gained rows since it was written: use another file"
+            )
         return _typed(done.finished)
 
     keys = [
@@ -148,9 +152,14 @@ def _check(inputs: list[Source], families: list[list[Point]], by: list[str]) -> 
                 f"{wanting[0]} needs attention history, and the trace {source.name!r} has none: "
                 "capture it with history=True (--history)"
             )
-    rows = len(rules) * sum(len(source.layers) * len(_places(source, by)) for source in inputs)
+    rows = _row_count(inputs, families, by)
     check_memory(f"a table of {rows:,} rows", 1500 * rows)
     return bool(wanting)
+
+
+def _row_count(inputs: list[Source], families: list[list[Point]], by: list[str]) -> int:
+    places = sum(len(source.layers) * len(_places(source, by)) for source in inputs)
+    return places * sum(map(len, families))
 
 
 def _places(source: Source, by: list[str]) -> pd.DataFrame:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from ffd_lab.traces.foreign import from_file
 from ffd_lab.traces.generator import synthetic
 from ffd_lab.traces.trace import Layer, Trace, from_arrays, load
 from ffd_lab.traces.trace import check_trace as check_trace
 
-__all__ = ["Layer", "Trace", "example", "from_arrays", "load", "synthetic"]
+__all__ = ["Layer", "Trace", "example", "from_arrays", "from_file", "load", "synthetic"]
 
 
 def example() -> Trace:

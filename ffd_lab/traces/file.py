@@ -1,6 +1,7 @@
 """The trace file: safetensors, with one JSON entry in its metadata. See docs/traces.md."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ffd_lab._checks import check_memory
 from ffd_lab._files import PathLike, check_version, replacing
 
 VERSION = 1
@@ -53,6 +55,8 @@ class TraceFile:
             raise ValueError(f"there is no trace file at {path}")
         with blaming(path), safe_open(self.path, "numpy") as opened:
             self.header, self._checksums = _parse(opened.metadata() or {})
+            names = {*opened.keys(), *self._checksums}
+            self.has_history = any(name.endswith(".history") for name in names)
             shapes = [
                 [opened.get_slice(f"layers.{layer}.{name}").get_shape() for name in "qk"]
                 for layer in self.header.scales
@@ -61,7 +65,6 @@ class TraceFile:
             if len(sizes) != 1:
                 raise ValueError("it has no layers, or they differ in steps or tokens")
         self.steps, self.length = sizes.pop()
-        self.has_history = all(f"layers.{i}.history" in self._checksums for i in self.header.scales)
 
     def read(self, layer: int, *arrays: str) -> list[np.ndarray]:
         names = [f"layers.{layer}.{name}" for name in arrays]
@@ -69,6 +72,8 @@ class TraceFile:
             if not self.path.is_file():
                 raise ValueError("it has been moved or deleted since it was opened")
             with safe_open(self.path, "numpy") as opened:
+                numbers = sum(math.prod(opened.get_slice(name).get_shape()) for name in names)
+                check_memory(f"layer {layer}", 2 * numbers)
                 tensors = [opened.get_tensor(name) for name in names]
             for name, tensor in zip(names, tensors, strict=True):
                 if _checksum(tensor) != self._checksums[name]:
@@ -83,14 +88,17 @@ def blaming(path: PathLike) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"cannot read the trace {path}: {error}") from None
-    except (SafetensorError, LookupError, TypeError, AttributeError) as error:
+    except (SafetensorError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it is damaged, cut short, or not a safetensors file ({error})"
         raise ValueError(f"cannot read the trace {path}: {cause}") from None
 
 
 def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int]]:
     if _KEY not in metadata:
-        raise ValueError("ffd_lab did not write it. For your own arrays, use traces.from_arrays")
+        raise ValueError(
+            "ffd_lab did not write it. For your own arrays, use `ffd-lab convert`, "
+            "traces.from_file or traces.from_arrays"
+        )
     fields = json.loads(metadata[_KEY])
     check_version("it", fields["version"], VERSION)
     header = Header._make(fields[name] for name in Header._fields)

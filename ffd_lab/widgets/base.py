@@ -14,9 +14,9 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from ffd_lab import tables
 from ffd_lab._files import PathLike, check_writable, replacing
 from ffd_lab.figures.styles import StyledFigure
+from ffd_lab.tables.csv_file import to_text
 from ffd_lab.traces import Trace
 from ffd_lab.widgets.parts import button, html_text, row
 
@@ -136,7 +136,7 @@ class Explorer(ipywidgets.VBox):
         with self._lock:
             self._redraw()  # so that a state that cannot be drawn is not exported either
             self.figure.savefig(pdf := BytesIO(), format="pdf")
-            table, code = tables.to_text(self.table()), self.code(stem)
+            table, code = to_text(self.table()), self.code(stem)
         return {"pdf": pdf.getvalue(), "csv": table.encode(), "py": code.encode()}
 
     def _offer_exports(self) -> None:

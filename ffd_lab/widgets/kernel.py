@@ -110,7 +110,9 @@ class KernelExplorer(Explorer):
         }
         self._numbers.value = parts.html_figures(sections)
         best = step.scan_scores[0, head, done[-1].page * size :][:size].max()
-        self._story.value = _story(done, size, best >= step.threshold[0, head], now == len(visits) - 1)
+        self._story.value = _story(
+            done, size, best >= step.threshold[0, head], now == len(visits) - 1
+        )
         return tuple(parts.values(self, *_CONTROLS[:5]).values()), self._picture.moving
 
 

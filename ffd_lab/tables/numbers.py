@@ -1,0 +1,53 @@
+"""Numbers as spreadsheets write them in different countries."""
+
+import re
+from collections.abc import Iterable
+
+import pandas as pd
+
+from ffd_lab._files import PathLike
+
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:[{0}]\d{{3}})+"
+_SPACES = " \u00a0\u202f'"
+
+
+def _pattern(decimal: str, group: str) -> re.Pattern[str]:
+    whole = rf"(?:{_GROUPED.format(group + _SPACES)}|[-+]?\d*)"
+    return re.compile(rf"\s*(?:{whole}(?:[{decimal}]\d+)?(?:e[-+]?\d+)?(?<=\d)|[-+]?inf)\s*", re.I)
+
+
+_STYLES = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def with_decimal_points(cells: pd.DataFrame, path: PathLike) -> pd.DataFrame:
+    """Text cells, with those columns that hold numbers rewritten as Python writes them.
+
+    The whole table has one decimal mark. If no number settles which, 1,234 is refused.
+    """
+    only: dict[str, str] = {}  # for each mark, a number that only it can explain
+    numeric, unsettled = [], None
+    for name, column in cells.items():
+        words = column.dropna().unique()
+        if not _all_numbers(words):
+            continue
+        numeric.append(name)
+        for word in words:
+            fits = [mark for mark, style in _STYLES.items() if style.fullmatch(word)]
+            if len(fits) == 1:
+                only.setdefault(fits[0], f"{word!r} in {name}")
+            elif "," in word:
+                unsettled = f"{word!r} in {name}"
+    if len(only) == 2:
+        raise ValueError(f"{path} mixes decimal points and commas: {' and '.join(only.values())}")
+    if unsettled and not only:
+        raise ValueError(
+            f"{path} has {unsettled}, where the comma may mark decimals or thousands: save it "
+            "with decimal points and no thousands separator"
+        )
+    mark, group = (",", ".") if "," in only else (".", ",")
+    rewrite = str.maketrans(mark, ".", group + _SPACES)
+    return cells.assign(**{str(name): cells[name].str.translate(rewrite) for name in numeric})
+
+
+def _all_numbers(words: Iterable[str]) -> bool:
+    return all(any(style.fullmatch(word) for style in _STYLES.values()) for word in words)

@@ -1,0 +1,202 @@
+"""Traces from files of q, k and v that other programs wrote. No file can make code run."""
+
+import math
+import re
+import zipfile
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from ffd_lab import _arrays
+from ffd_lab._checks import (
+    MissingDependencyError,
+    check_choice,
+    check_integer,
+    check_memory,
+    require,
+)
+from ffd_lab._files import PathLike
+from ffd_lab.traces.trace import Trace, from_arrays
+
+LAYOUTS = ("heads_first", "tokens_first")
+_NAME = re.compile(
+    r"(?:\D*?(\d+)\D*?[._/-])?(q|k|v|query|queries|keys?|values?)(?:_states)?(?:[._/-]?(\d+))?",
+    re.I,
+)
+
+
+def from_file(
+    path: PathLike,
+    *,
+    layout: str | None = None,
+    query_layout: str | None = None,
+    sequence: int | None = None,
+    scale: float | None = None,
+    steps: int | None = None,
+) -> Trace:
+    """A trace of the arrays named q, k and v in a .npz, .safetensors or .pt file, after RoPE.
+
+    Names may carry a layer's number, as `layers.3.q` or `k_3` do. The queries are the last tokens'.
+
+    Args:
+        layout: "heads_first" for [heads, tokens, D] or "tokens_first" for [tokens, heads, D],
+            after a batch axis if there is one. It may be left out if only one can be right.
+        query_layout: The same for q, if that differs. q may also lack its axis of tokens.
+        sequence: Which one to take from a batch of several.
+        scale: The factor on q·k. By default 1 / sqrt(D).
+        steps: Keep only this many last queries.
+    """
+    for name, given in (("layout", layout), ("query_layout", query_layout)):
+        check_choice(name, given, (None, *LAYOUTS))
+    last = None if steps is None else -check_integer("steps", steps, low=1)
+    try:
+        layers = _by_layer(_read(Path(path)))
+        arranged = {
+            number: _arrange(arrays, layout, query_layout or layout, sequence)
+            for number, arrays in layers.items()
+        }
+        q, k, v = ({number: x[i] for number, x in arranged.items()} for i in range(3))
+        q = {number: x[last:] for number, x in q.items()}
+        return from_arrays(q, k, v, scale=scale, info={"source": "arrays", "file": Path(path).name})
+    except MissingDependencyError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    readers = {".npz": _npz, ".safetensors": _safetensors, ".pt": _torch, ".pth": _torch}
+    reader = readers[check_choice("its ending", path.suffix.lower(), list(readers))]
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    try:
+        size = path.stat().st_size
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+        check_memory("it", size)
+        return reader(path)
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # three libraries, and a dozen ways for each to fail
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(
+            f"it is damaged, cut short, or not a {path.suffix} file ({cause})"
+        ) from None
+
+
+def _npz(path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            if not _NAME.fullmatch(name := member.removesuffix(".npy")):
+                found[name] = None
+                continue
+            with archive.open(member) as file:
+                old = np.lib.format.read_magic(file) == (1, 0)
+                header = (
+                    np.lib.format.read_array_header_1_0
+                    if old
+                    else np.lib.format.read_array_header_2_0
+                )
+                shape, _, dtype = header(file)
+                check_memory(f"{name} {list(shape)}", math.prod(shape) * dtype.itemsize)
+                file.seek(0)
+                x = np.lib.format.read_array(file, allow_pickle=False)
+            if x.dtype == "V2":  # how NumPy stores bfloat16, for which it has no name
+                x = x.view(_arrays.FLOATS["bfloat16"])
+            found[name] = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+    return found
+
+
+def _safetensors(path: Path) -> dict[str, Any]:
+    with safe_open(path, "numpy") as opened:
+        if "ffd_lab.trace" in (opened.metadata() or {}):
+            raise ValueError("it is a trace already: use traces.load")
+        names = opened.keys()
+        return {name: opened.get_tensor(name) if _NAME.fullmatch(name) else None for name in names}
+
+
+def _torch(path: Path) -> dict[str, Any]:
+    require("a .pt file", "torch", "torch")
+    from pickle import UnpicklingError
+
+    import torch
+
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except UnpicklingError:
+        raise ValueError(
+            "it is damaged, or holds objects other than tensors, which are never loaded"
+        ) from None
+    if not isinstance(stored, Mapping):
+        raise ValueError(f"it must hold a dictionary of tensors, got {type(stored).__name__}")
+    return {str(name): x for name, x in stored.items()}
+
+
+def _by_layer(arrays: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    layers: dict[int, dict[str, Any]] = {}
+    for name, x in arrays.items():
+        if match := _NAME.fullmatch(name):
+            layer, role = layers.setdefault(int(match[1] or match[3] or 0), {}), match[2][0].lower()
+            if role in layer:
+                raise ValueError(f"{name!r} is a second {role} for its layer")
+            layer[role] = x
+    if not layers or any(len(layer) < 3 for layer in layers.values()):
+        raise ValueError(
+            f"each layer needs arrays named q, k and v, but it has {list(arrays)[:12]}"
+        )
+    return layers
+
+
+def _arrange(
+    arrays: dict[str, Any], layout: str | None, query_layout: str | None, sequence: int | None
+) -> list[np.ndarray]:
+    """q [steps, Hq, D] and k, v [Hkv, T, D]."""
+    q, k, v = (_checked(name, arrays[name]) for name in "qkv")
+    shapes = f"q {list(q.shape)} and k {list(k.shape)}"
+    if k.ndim < 3 or k.shape != v.shape or k.ndim - q.ndim not in (0, 1):
+        raise ValueError(
+            "k and v must have one shape with 3 or 4 axes, and q as many axes or one fewer, got "
+            f"{shapes}, and v {list(v.shape)}"
+        )
+    if k.ndim == 4:
+        if len(q) != len(k) or (sequence is None and len(k) > 1):
+            raise ValueError(
+                f"{shapes} must have one batch size, and over 1 you must choose a sequence"
+            )
+        q, k, v = (x[check_integer("sequence", sequence or 0, 0, len(k) - 1)] for x in (q, k, v))
+    readings = {}
+    for of_k, of_q in product(*([given] if given else LAYOUTS for given in (layout, query_layout))):
+        queries = q[None] if q.ndim == 2 else q.swapaxes(0, 1) if of_q == "heads_first" else q
+        keys, values = (x if of_k == "heads_first" else x.swapaxes(0, 1) for x in (k, v))
+        if queries.shape[1] % len(keys) == 0 and len(queries) <= keys.shape[1]:
+            readings[queries.shape, queries.strides, keys.shape, keys.strides] = [
+                queries,
+                keys,
+                values,
+            ]
+    if not readings:
+        raise ValueError(
+            f"{shapes} do not fit {'the layout' if layout else 'either layout'}: the query heads "
+            "must be a multiple of the KV heads, with no more queries than keys"
+        )
+    if len(readings) > 1:
+        raise ValueError(
+            f"{shapes} can be read in more than one way: state the layout, heads_first or "
+            "tokens_first, and query_layout if that of q differs"
+        )
+    return readings.popitem()[1]
+
+
+def _checked(name: str, x: Any) -> np.ndarray:
+    axes = min(4, max(2, getattr(x, "ndim", 3)))
+    _arrays.check_array(name, x, ("B", "heads", "tokens", "D")[-axes:])
+    check_memory(f"{name} {list(x.shape)}", math.prod(x.shape) * x.itemsize)  # it may be a view
+    if _arrays.is_tensor(x) and (x.is_sparse or x.is_meta):
+        raise ValueError(f"{name} must be an ordinary dense tensor")
+    return _arrays.to_numpy(x)

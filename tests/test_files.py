@@ -1,0 +1,288 @@
+"""Users' files as they really come: saved again, laid out otherwise, damaged, or too large."""
+
+import csv
+import errno
+import io
+import json
+import os
+import struct
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import save_file
+from support import ROOT, python, small_trace
+
+import ffd_lab as ffd
+from ffd_lab import _arrays, tables, traces
+from ffd_lab._files import read_json_lines
+from ffd_lab.cli import main
+from ffd_lab.methods import Calibration
+
+TABLE = pd.DataFrame(
+    {
+        "method": ["007", "a;b, «ж»", "NA"],
+        "tokens": [4293, 8, 1234567],
+        "error": [0.125, np.nan, 1.5e-07],
+        "ms": [1.234, -2.5, 1234.5],
+        "fails": [True, False, True],
+    }
+)
+
+
+def same(a, b):
+    pd.testing.assert_frame_equal(a, b, check_dtype=False, check_column_type=False)
+
+
+def saved_again(path, sep=",", numbers=str, header=str, above="", below="", encoding="utf-8"):
+    """TABLE as a spreadsheet would write it."""
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=sep)
+    writer.writerow([*map(header, [*TABLE, "format_version"])])
+    for name, *figures, fails in TABLE.itertuples(index=False):
+        writer.writerow(
+            [name, *("" if x != x else numbers(x) for x in figures), str(fails).upper(), 1]
+        )
+    path.write_bytes((above + out.getvalue() + below).encode(encoding))
+    return path
+
+
+def german(x):
+    return f"{x:,}".translate(str.maketrans(",.e", ".,E"))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"sep": ";", "numbers": lambda x: str(x).replace(".", ",")},
+        {"sep": ";", "numbers": german, "encoding": "utf-8-sig", "above": "sep=;\r\n"},
+        {"numbers": german},
+        {"numbers": "{:,}".format},
+        {"sep": "\t", "encoding": "utf-16"},
+        {"above": "My results, 2026,,,,\r\n,,,,,\r\n", "below": ",,,,,\r\n\r\n"},
+        {"header": str.upper},
+        {"header": lambda name: f" {name.title()} "},
+    ],
+)
+def test_a_table_that_a_spreadsheet_saved_again(tmp_path, how):
+    same(tables.read(saved_again(tmp_path / "a.csv", **how)), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("1,234;1\n", "'1,234' in x, where the comma may mark decimals or thousands"),
+        ("0,5;1\n0.5;1\n", "mixes decimal points and commas"),
+        ("1;1\n2", "row 2 is cut short"),
+        ("1;3\n", "format version 3"),
+        ("1;1;1\n", "not a CSV table"),
+    ],
+)
+def test_a_table_that_cannot_be_read_rightly(tmp_path, rows, message):
+    (path := tmp_path / "a.csv").write_text("x;format_version\n" + rows)
+    with pytest.raises(ValueError, match=message):
+        tables.read(path)
+
+
+def test_text_never_becomes_a_formula(tmp_path):
+    table = pd.DataFrame({"=a": ["=1+1", "@x", "'tis", "-", "plain"], "n": [-1, 2, 3, 4, 5]})
+    tables.write(table, path := tmp_path / "a.csv")
+    assert path.read_bytes() == (ROOT / "tests/data/table_v2.csv").read_bytes()
+    assert not any(line[0] in "=+-@" for line in path.read_text().splitlines())
+    same(tables.read(path), table)
+
+
+def test_a_named_index_is_written(tmp_path):
+    tables.write(TABLE.set_index("method"), tmp_path / "a.csv")
+    same(tables.read(tmp_path / "a.csv"), TABLE)
+
+
+def test_a_sweep_whose_table_was_filtered_is_not_taken_as_finished(tmp_path):
+    options = {"traces": small_trace(), "delta": [1, 2], "output": tmp_path / "a.csv"}
+    tables.write(ffd.sweep(**options).query("delta == 1"), options["output"])
+    with pytest.raises(ValueError, match="lost or gained rows"):
+        ffd.sweep(**options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_from_windows(tmp_path, encoding):
+    clean, path = ROOT / "tests/data/calibration_v1.json", tmp_path / "a.json"
+    path.write_text(clean.read_text(), encoding, newline="\r\n")
+    assert Calibration.load(path) == Calibration.load(clean)
+    path.write_text('\n{"a": "日本\u2028語"}\n \n{"a": 2}', encoding, newline="\r\n")
+    assert [x["a"] for _, x in read_json_lines(path)] == ["日本\u2028語", 2]
+    for edit, message in [
+        ('"bits": 2, "bits": 4,', "'bits' is given twice"),
+        ('"bits": 2,,', "line 13"),
+    ]:
+        path.write_text(clean.read_text().replace('"bits": 2,', edit))
+        with pytest.raises(ValueError, match=message):
+            Calibration.load(path)
+
+
+def write_arrays(path, arrays):
+    arrays = {name: np.ascontiguousarray(x) for name, x in arrays.items()}
+    if path.suffix == ".npz":
+        np.savez(path, **arrays)
+    elif path.suffix == ".safetensors":
+        save_file(arrays, path)
+    else:
+        pytest.importorskip("torch").save(
+            {name: _arrays.to_tensor(x) for name, x in arrays.items()}, path
+        )
+    return path
+
+
+def arrays(dtype="float32", steps=3):
+    """Heads first."""
+    rng = np.random.default_rng(0)
+    shapes = {"q": (4, steps, 8), "k": (2, 50, 8), "v": (2, 50, 8)}
+    return {name: rng.normal(size=x).astype(_arrays.FLOATS[dtype]) for name, x in shapes.items()}
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt"])
+@pytest.mark.parametrize("dtype", _arrays.FLOATS)
+@pytest.mark.parametrize("layout", ["heads_first", "tokens_first"])
+@pytest.mark.parametrize("batch", [False, True])
+def test_arrays_in_every_form(tmp_path, kind, dtype, layout, batch):
+    clean = arrays(dtype)
+    stored = {name: x if layout == "heads_first" else x.swapaxes(0, 1) for name, x in clean.items()}
+    stored = {name: np.stack([-x, x]) if batch else x for name, x in stored.items()}
+    path = write_arrays(tmp_path / f"a.{kind}", stored)
+    trace = traces.from_file(path, layout=layout, sequence=1 if batch else None)
+    q, k, v, _ = trace.layer(0)
+    assert trace.positions == (47, 48, 49)
+    assert [x.tobytes() for x in (q.swapaxes(0, 1), k, v)] == [x.tobytes() for x in clean.values()]
+
+
+def test_a_layout_is_taken_only_if_no_other_fits(tmp_path):
+    path = write_arrays(tmp_path / "a.npz", arrays(steps=3))
+    assert traces.from_file(path).layer(0).q.shape == (3, 4, 8)
+    with pytest.raises(ValueError, match="do not fit the layout"):
+        traces.from_file(path, layout="tokens_first")
+    write_arrays(path, arrays(steps=2))
+    with pytest.raises(ValueError, match="more than one way: state the layout"):
+        traces.from_file(path)
+    mixed = traces.from_file(path, layout="heads_first", query_layout="tokens_first", steps=3)
+    assert mixed.layer(0).q.shape == (3, 2, 8)
+    write_arrays(path, {name: np.stack([x, x]) for name, x in arrays().items()})
+    with pytest.raises(ValueError, match="choose a sequence"):
+        traces.from_file(path)
+
+
+def test_the_command_takes_layers_and_single_queries(tmp_path, capsys):
+    q, k, v = arrays().values()
+    named = {
+        "model.layers.3.attn.Query": q[None, :, 0],
+        "key_states_3": k[None],
+        "v.3": v[None].astype(">f4"),
+    }
+    named |= {"q10": q[None, :, 1], "k10": k[None], "v10": v[None], "mask": np.ones(3, int)}
+    path, output = write_arrays(tmp_path / "a.npz", named), tmp_path / "t"
+    assert main(["convert", str(path), "-o", str(output), "--scale", "0.5"]) == 0
+    trace = traces.load(output)
+    assert (trace.layers, trace.positions, trace.layer(3).scale) == ((3, 10), (49,), 0.5)
+    np.testing.assert_array_equal(trace.layer(3).v, v)
+    assert main(["convert", str(path), "-o", str(path)]) == 1
+    assert "is not a trace" in capsys.readouterr().err
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("kind", ["npz", "pt"])
+def test_no_file_runs_code(tmp_path, kind):
+    path, payload = tmp_path / f"a.{kind}", Payload(tmp_path / "ran")
+    if kind == "pt":
+        pytest.importorskip("torch").save({"q": payload}, path)
+    else:
+        np.savez(path, **arrays() | {"q": np.array([payload])})
+    with pytest.raises(ValueError, match=r"(?i)object"):
+        traces.from_file(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_headers_that_claim_terabytes(tmp_path):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (8, 10**10, 128)}
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("k.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ValueError, match=r"needs 40,960\.0 GB"):
+        traces.from_file(tmp_path / "a.npz")
+    text = json.dumps({"k": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4 * 10**12]}})
+    (path := tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", len(text)) + text.encode())
+    for read in (traces.from_file, traces.load):
+        with pytest.raises(ValueError, match="cut short"):
+            read(path)
+
+
+def whole_trace(path):
+    trace = traces.load(path)
+    return [trace.layer(n)[1].tobytes() + trace.history(n).tobytes() for n in trace.layers]
+
+
+def read_results(path):
+    pytest.importorskip("transformers")
+    return ffd.evals.load(path)
+
+
+def resume(path):
+    trace = ROOT / "tests/data/trace_v1_history.safetensors"
+    path.with_suffix("").unlink(missing_ok=True)
+    return ffd.sweep(trace, ["h2o:0.5", "lean:1"], output=path.with_suffix(""))
+
+
+READERS = {
+    "trace_v1_history.safetensors": whole_trace,
+    "table_v2.csv": tables.read,
+    "calibration_v1.json": Calibration.load,
+    "results_v1.jsonl": read_results,
+    "sweep_v1.csv.partial": resume,
+    **dict.fromkeys(["a.npz", "a.safetensors", "a.pt"], traces.from_file),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", READERS)
+def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, name):
+    path, rng, refused = tmp_path / name, np.random.default_rng(0), 0
+    source = ROOT / "tests/data" / name
+    whole = (source if source.exists() else write_arrays(path, arrays("float16"))).read_bytes()
+    for _ in range(150):
+        at, kind = int(rng.integers(min(len(whole), rng.choice([400, 10**6])))), rng.integers(4)
+        patch = [b"", bytes([rng.integers(256)]), bytes([rng.choice(list(b'09"[]{},-'))]), b""][
+            kind
+        ]
+        path.write_bytes(whole[:at] + patch + (whole[at + 1 :] if kind else b""))
+        try:
+            found = READERS[name](path)
+        except ValueError as error:
+            assert name in str(error)
+            refused += 1
+        else:
+            assert name != "trace_v1_history.safetensors" or found == whole_trace(source)
+    assert refused > 10
+
+
+@pytest.mark.skipif(os.name == "nt", reason="uses a limit on the size of files")
+def test_a_full_disk_leaves_no_half_file_and_loses_no_work(tmp_path):
+    small_trace(layers=6).save(trace := tmp_path / "t")
+    arguments = ["sweep", str(trace), "--methods", "quest", "-o", str(tmp_path / "a.csv")]
+    for limit in (5000, 20000):  # in the journal, and then in the table
+        code = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({limit}, {limit}))\n"
+        done = python(
+            "-Bc", code + f"from ffd_lab.cli import main; exit(main({arguments}))", check=False
+        )
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert os.strerror(errno.EFBIG) in done.stderr
+        assert sorted(x.name for x in tmp_path.iterdir()) == ["a.csv.partial", "t"]
+    assert len((tmp_path / "a.csv.partial").read_text().splitlines()) == 7
+    assert main(arguments) == 0
+    np.testing.assert_allclose(
+        tables.read(tmp_path / "a.csv").error, ffd.sweep(trace, "quest").error
+    )
