@@ -11,14 +11,14 @@ dependencies:
   - ipykernel>=6.29,<7  # 7 runs widget callbacks on a second thread, which corrupts figures
   - ipywidgets>=7.7
   - joblib>=1.4
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.9
   - ml_dtypes>=0.5
   - numba>=0.62
   - numpy>=2.0
-  - pandas>=2.2
+  - pandas>=2.2.2
   - psutil>=5.9
   - scipy>=1.13
-  - safetensors>=0.6
+  - safetensors>=0.6.1
   - tqdm>=4.66
   - pip
   - pip:  # with triton, since conda's would bring all of CUDA

@@ -116,4 +116,4 @@ def test_without_torch_and_triton():
     worked, refused = python("-c", code).stdout.splitlines()
     assert worked.startswith("Result(kept_fraction=0.0")
     assert "needs torch and triton" in refused
-    assert 'pip install ".[triton]"' in refused
+    assert 'pip install "ffd-lab[triton]"' in refused

@@ -339,7 +339,19 @@ def test_the_commands(real_model, tmp_path, capsys):
     assert main(["eval", "fidelity", name, text, "--tokens", "300", "--steps", "3"]) == 0
     assert (
         main(
-            ["bench-generate", name, text, "--tokens", "300", "--new-tokens", "3", "--rounds", "1"]
+            [
+                "bench-generate",
+                name,
+                text,
+                "--tokens",
+                "300",
+                "--new-tokens",
+                "3",
+                "--rounds",
+                "1",
+                "--calibration",
+                str(ROOT / "figures/data/smollm2_lean.json"),
+            ]
         )
         == 0
     )
