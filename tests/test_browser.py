@@ -65,7 +65,8 @@ def run(lab, browser, request):
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / name)
         page.goto(address.format(name))
         page.get_by_text("| Idle").wait_for()
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => 0)")
+        page.locator(".jp-Cell .jp-InputArea-editor").first.click()
+        page.keyboard.press("Control+Enter")
         page.locator("img.widget-image").first.wait_for()
         return page
 
@@ -76,7 +77,7 @@ def run(lab, browser, request):
             page.evaluate(f"jupyterapp.commands.execute({change}).then(() => 0)")
             page.wait_for_timeout(3000)
             page.screenshot(path=f"{shots}/{request.node.name}-{theme}.png")
-    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll().then(() => 0)")
+    page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll().then(() => 0)")
     page.close()
 
 
