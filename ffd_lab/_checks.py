@@ -1,9 +1,12 @@
 """Checks of single settings. Each returns the value in its plain Python form or raises."""
 
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -52,12 +55,29 @@ def check_integers(
 
 def check_memory(what: str, nbytes: float) -> None:
     """Refuse what cannot fit, rather than have the system kill the process halfway."""
-    import psutil
-
-    if nbytes > (available := psutil.virtual_memory().available):
+    if nbytes > (available := _free_bytes()):
         raise ValueError(
             f"{what} needs {nbytes / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free"
         )
+
+
+def _free_bytes() -> float:
+    """What the machine has, within the limits of this process and of its container or job."""
+    import psutil
+
+    free = [psutil.virtual_memory().available]
+    if sys.platform == "linux":
+        used = (process := psutil.Process()).memory_info()
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+            free.append(limit - used.vms)
+        with suppress(OSError):
+            group = Path(Path("/proc/self/cgroup").read_text().rpartition(":")[2].strip())
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # no file, or "max"
+                    free.append(
+                        int(Path(f"/sys/fs/cgroup{folder}/memory.max").read_text()) - used.rss
+                    )
+    return max(0, min(free))
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> float:

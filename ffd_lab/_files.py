@@ -22,13 +22,18 @@ _MARKS = {
 }
 
 
-def read_text(path: PathLike, encoding: str | None = None) -> str:
-    """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark."""
+def read_text(path: PathLike, encoding: str | None = None, *, choice: bool = True) -> str:
+    """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark.
+
+    `choice` says whether the user has a way to name an encoding.
+    """
     if (size := Path(path).stat().st_size) > 1 << 26:
         check_memory(f"reading {path}", 3 * size)
     data = Path(path).read_bytes()
     marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    advice = "Save it as UTF-8, or name its encoding (such as cp1252 or utf-16-le)."
+    advice = (
+        "Save it as UTF-8" + ", or name its encoding (such as cp1252 or utf-16-le)" * choice + "."
+    )
     try:
         text = data.decode(encoding or marked)
     except LookupError:
@@ -44,6 +49,8 @@ def read_text(path: PathLike, encoding: str | None = None) -> str:
 
 
 def check_version(what: object, found: Any, newest: int) -> None:
+    if isinstance(found, str | bool | None):
+        raise ValueError(f"{what} has {found!r} for a format version, which must be a number")
     if found not in range(1, newest + 1):
         raise ValueError(
             f"{what} has format version {found}, and this ffd_lab reads up to {newest}. "
@@ -88,7 +95,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def read_json(path: PathLike) -> Any:
-    return _parsed(read_text(path), str(path))
+    return _parsed(read_text(path, choice=False), str(path))
 
 
 def _parsed(text: str, place: str) -> Any:
@@ -110,7 +117,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, after the words that name its place. Blank lines pass."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_text(path, choice=False).split("\n"), start=1):
         if line.strip():
             place = f"{path}, line {number}"
             record = _parsed(line, place)

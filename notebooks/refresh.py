@@ -17,8 +17,10 @@ def execute(path: Path) -> nbformat.NotebookNode:
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
     NotebookClient(notebook, timeout=600, **options).execute(cwd=FOLDER)
     for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET, None)
+        for output in list(cell.get("outputs", [])):
+            data = output.get("data", {})
+            if data.pop(WIDGET, None) and "image/png" not in data:  # a progress bar
+                cell.outputs.remove(output)
     return notebook
 
 

@@ -83,6 +83,8 @@ def test_a_file_of_version_1_opens_whole_and_saves_alike(tmp_path):
     ("change", "message"),
     [
         ({"version": 2}, "format version 2"),
+        ({"version": "1"}, "must be a number"),
+        ({"delta": {"2": [1], "02": [2]}}, "a layer twice"),
         ({"format": None}, "not a calibration"),
         ({"deltas": 1}, "unknown entry 'deltas'"),
         ({"config": {"bits": 2}}, "config lacks"),
@@ -108,3 +110,12 @@ def test_the_command(real_model, tmp_path, capsys):
     found = Calibration.load(output)
     assert np.shape(list(found.delta.values())) == (30, 9)
     assert found.info["fitted"]["error"] <= 0.05 < 2 * found.info["held_out"]["error"] < 0.3
+
+
+def test_an_edited_file_loses_its_report_and_compares_with_the_original(tmp_path):
+    Calibration.load(VERSION_1).save(original := tmp_path / "a.json")
+    (edited := tmp_path / "b.json").write_text(original.read_text().replace("9.0", "0"))
+    assert "held-out" in Calibration.load(original).report()
+    assert Calibration.load(edited).info == {}
+    table = ffd.sweep(small_trace(), [original, edited])
+    assert set(table.method) == {"lean-calibrated:a", "lean-calibrated:b"}

@@ -109,6 +109,8 @@ def test_the_map_agrees_with_a_sweep_and_leads_to_the_blocks(example):
     explorer.open_blocks()
     layer, head = rows.loc[rows.error.idxmax(), ["layer", "head"]]
     assert (explorer.blocks.layer.value, explorer.blocks.head.value) == (layer, head)
+    by_step = ffd.sweep(example, "centered:4", layers=[layer], heads=[head], by="step")
+    assert explorer.blocks.step.value == by_step.error.argmax()
     read = example.explain(Config.centered(4), layer, 0).attended[0, head].repeat(16)
     shown = explorer._mask.get_array()[0]
     assert shown[np.flatnonzero(read) * 800 // 4293].mean() > 0.9
@@ -129,6 +131,15 @@ def test_the_sweep_builder(mean_key, tmp_path, monkeypatch):
     assert explorer._pins.value == ""
     explorer.clear()
     assert explorer._point.options == ()
+
+
+def test_the_sweep_builder_keeps_variants_apart_and_exports_given_results(tmp_path, monkeypatch):
+    explorer = widgets.explore_sweep(
+        small_trace(), ["centered,bits=1", "centered,bits=4"], points=3
+    )
+    assert explorer._ax.get_legend_handles_labels()[1] == ["centered: bits=1", "centered: bits=4"]
+    given = ffd.sweep(small_trace(), {"ours": "centered"}, layers=[1], delta=[3, 5])
+    reproduce(widgets.explore_sweep(small_trace(), (), results=given), tmp_path, monkeypatch)
 
 
 def test_stopping_a_sweep_keeps_what_has_finished(mean_key):

@@ -132,3 +132,14 @@ def test_tables_as_latex_and_markdown():
         r"| \[1\]\|\<b\> \\ | 2 | – |",
         "",
     ]
+
+
+def test_renamed_methods_stay_apart_and_in_the_legend():
+    table = ffd.sweep(
+        small_trace(), dict.fromkeys(["_a", "b", "c", "d", "e"], "quest") | {"lean": "lean"}
+    )
+    lines, labels = (
+        figures.error_traffic(table, labels={"lean": "Ours"}).axes[0].get_legend_handles_labels()
+    )
+    assert len({line.get_color() for line in lines}) == len(labels) == 6
+    assert lines[labels.index("Ours")].get_color() == method_style("lean")["color"]

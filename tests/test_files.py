@@ -6,6 +6,7 @@ import io
 import json
 import os
 import struct
+import sys
 import zipfile
 
 import numpy as np
@@ -164,6 +165,8 @@ def test_a_layout_is_taken_only_if_no_other_fits(tmp_path):
     write_arrays(path, arrays(steps=2))
     with pytest.raises(ValueError, match="more than one way: state the layout"):
         traces.from_file(path)
+    with pytest.raises(ValueError, match="state the query_layout"):
+        traces.from_file(path, layout="heads_first")
     mixed = traces.from_file(path, layout="heads_first", query_layout="tokens_first", steps=3)
     assert mixed.layer(0).q.shape == (3, 2, 8)
     write_arrays(path, {name: np.stack([x, x]) for name, x in arrays().items()})
@@ -178,11 +181,18 @@ def test_the_command_takes_layers_and_single_queries(tmp_path, capsys):
         "key_states_3": k[None],
         "v.3": v[None].astype(">f4"),
     }
-    named |= {"q10": q[None, :, 1], "k10": k[None], "v10": v[None], "mask": np.ones(3, int)}
+    named |= {
+        "q10": q[None, :, 1],
+        "k10": k[None],
+        "v10": v[None],
+        "mask": np.ones(3, int),
+        "positions": np.array([40]),
+        "scale": np.array(0.5),
+    }
     path, output = write_arrays(tmp_path / "a.npz", named), tmp_path / "t"
-    assert main(["convert", str(path), "-o", str(output), "--scale", "0.5"]) == 0
+    assert main(["convert", str(path), "-o", str(output)]) == 0
     trace = traces.load(output)
-    assert (trace.layers, trace.positions, trace.layer(3).scale) == ((3, 10), (49,), 0.5)
+    assert (trace.layers, trace.positions, trace.layer(3).scale) == ((3, 10), (40,), 0.5)
     np.testing.assert_array_equal(trace.layer(3).v, v)
     assert main(["convert", str(path), "-o", str(path)]) == 1
     assert "is not a trace" in capsys.readouterr().err
@@ -286,3 +296,20 @@ def test_a_full_disk_leaves_no_half_file_and_loses_no_work(tmp_path):
     np.testing.assert_allclose(
         tables.read(tmp_path / "a.csv").error, ffd.sweep(trace, "quest").error
     )
+
+
+def test_a_table_from_a_german_windows(tmp_path):
+    text = "Résultats\nx;fails;format_version\n0,5;WAHR;1\n"
+    (path := tmp_path / "a.csv").write_text(text, "cp1252")
+    with pytest.raises(ValueError, match="name its encoding"):
+        tables.read(path)
+    assert tables.read(path, "cp1252").values.tolist() == [[0.5, True]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses a limit on the address space")
+def test_a_limit_on_the_process_counts_as_memory():
+    code = "import resource as r, ffd_lab; r.setrlimit(r.RLIMIT_AS, (3 << 30, 3 << 30))\n"
+    done = python(
+        "-c", code + "ffd_lab.traces.synthetic(1 << 20)", check=False, OPENBLAS_NUM_THREADS="1"
+    )
+    assert "needs 4.3 GB of memory" in done.stderr

@@ -138,6 +138,15 @@ def test_scores_are_computed_once_unless_the_scan_reads_the_knob(mean_key):
         ({"delta": []}, "delta is empty"),
         ({"delta": range(10**12)}, "GB of memory"),
         ({"delta": range(10**4), "sink_tokens": range(10**6)}, "GB of memory"),
+        (
+            {
+                "traces": "example",
+                "delta": range(999),
+                "sink_tokens": range(999),
+                "by": ["head", "step"],
+            },
+            "rows",
+        ),
         ({"layers": [5]}, "layers must be one of 0, 1"),
         ({"heads": [4]}, "heads must be from 0 to 3"),
         ({"by": "token"}, "by must be one of"),
@@ -366,3 +375,12 @@ def test_the_command_on_a_cluster_and_a_rule_that_workers_lack(cluster, tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match="a worker cannot import only_here"):
         sweep(TRACE, __import__("only_here").Mine, client=cluster)
+
+
+def test_points_that_cover_different_layers_are_not_compared_silently():
+    table = sweep(TRACE, ["quest:0.1", "lean:5"])
+    blanked = table.assign(error=table.error.mask(table.index == 3))
+    others = pd.concat([sweep(TRACE, "quest:0.1", layers=0), sweep(TRACE, "lean:5", layers=1)])
+    for uneven in (table[:-1], blanked, others):
+        with pytest.warns(UserWarning, match="do not compare: lean"):
+            traffic_at(uneven)

@@ -61,6 +61,7 @@ def generation(
             steps[name].append(_step_seconds(model, ids, start, cache))
         kept = handle.kept_fraction if handle else 1.0  # the last turn is FFD's
     rates = {name: new_tokens / np.sum(times, axis=1) for name, times in steps.items()}
+    described = config.report().split("\n")[0] if isinstance(config, Calibration) else repr(config)
     where = machine.describe("triton" if model.device.type == "cuda" else "cpu")
     return pd.DataFrame(
         {
@@ -72,7 +73,7 @@ def generation(
             "first_step_ms": np.median(np.array(times)[:, 0]) * 1e3,
             "later_step_ms": np.median(np.array(times)[:, 1:]) * 1e3,
             "kept": kept if name == "ffd" else 1.0,
-            **{"tokens": tokens, "new_tokens": new_tokens, "config": repr(config)},
+            **{"tokens": tokens, "new_tokens": new_tokens, "config": described},
             **models.describe(model),
             **where,
         }

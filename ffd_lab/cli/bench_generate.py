@@ -6,13 +6,14 @@ from typing import Any
 
 from ffd_lab._files import read_text
 from ffd_lab.cli import options as shared
+from ffd_lab.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     add = parser.add_argument
     add("text", type=Path, help="a text file, of at least --tokens")
-    add("--tokens", type=shared.length, default=8192, help="of prompt and new tokens; default: 8K")
+    add("--tokens", type=shared.length, help="of prompt and new tokens; default: 8K")
     add("--new-tokens", type=int, default=128, help="default: 128")
     shared.add_config(parser)
     add("--calibration", type=Path, help="a calibration's file, in place of the preset and δ")
@@ -28,7 +29,11 @@ def run(options: argparse.Namespace) -> None:
     from ffd_lab import bench, methods, tables
     from ffd_lab.hf import models
 
+    if options.tokens is None:
+        options.tokens = models.within_window(8192, options.model, options.revision)
     if options.calibration:
+        if config != Config.centered():
+            raise ValueError("a calibration has its own settings: leave out --preset and --delta")
         config = methods.Calibration.load(options.calibration)
     model, tokenizer = models.load(options.model, options.revision, options.dtype)
     sizes = {"tokens": options.tokens, "new_tokens": options.new_tokens, "rounds": options.rounds}

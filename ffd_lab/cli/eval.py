@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = suite("fidelity", "perplexity, KL and top-1 agreement on any text")
     add("texts", type=Path, nargs="+", help="text files")
-    add("--tokens", type=length, default=6144, help="of context before the first step; default: 6K")
+    add("--tokens", type=length, help="of context before the first step; default: 6K")
     add("--steps", type=int, default=256, help="decode steps; default: 256")
     add("--encoding", help="the files'; default: UTF-8, or what a file is marked as")
 
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--folder", type=Path, help="read samples that RULER's own generator wrote instead")
 
     add = suite("needles", "one needle, at each depth and length")
-    add("--tokens", type=length, nargs="+", default=[1024, 2048, 4096], help="default: 1K 2K 4K")
+    add("--tokens", type=length, nargs="+", help="default: 1K 2K 4K")
     add("--depths", type=float, nargs="+", default=[0, 0.25, 0.5, 0.75, 1], help="from 0 to 1")
     add("--samples", type=int, default=1, help="for each cell; default: 1")
     add("--seed", type=int, default=0)
@@ -118,7 +118,12 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
             name: getattr(options, name) for name in names if getattr(options, name) is not None
         }
 
+    def fitting(tokens: int) -> int:
+        return models.within_window(tokens, options.model, options.revision)
+
     if options.suite == "fidelity":
+        if options.tokens is None:
+            options.tokens = fitting(6144 + options.steps) - options.steps
         texts = [(path.name, read_text(path, options.encoding)) for path in options.texts]
         return [
             evals.fidelity(tokenizer, text, name=name, **given("tokens", "steps"))[0]
@@ -126,6 +131,7 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
         ]
     chat = not options.no_chat
     if options.suite == "needles":
+        options.tokens = options.tokens or sorted({fitting(n) for n in (1024, 2048, 4096)})
         return evals.needle_grid(
             tokenizer, chat=chat, **given("tokens", "depths", "samples", "seed", "essays")
         )
@@ -141,6 +147,7 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
                 "--tokens and --essays do not apply to the finished samples of --folder"
             )
         return evals.ruler_files(tokenizer, **given("folder", "tasks", "samples"))
+    options.tokens = fitting(4096) if options.tokens is None else options.tokens
     return evals.ruler(
         tokenizer,
         chat=chat,

@@ -54,7 +54,7 @@ def essay_sentences(source: PathLike | None) -> list[str]:
         with _layout(source, 'an object with a string "text"'):
             text = read_json(source)["text"].strip()
     else:
-        text = read_text(source)
+        text = read_text(source, choice=False)
     if not text.strip():
         raise ValueError(f"{source} holds no text")
     # Cut at the ends of sentences, and after 60 words where there is none.

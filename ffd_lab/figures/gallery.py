@@ -63,6 +63,8 @@ def scan_scores(
             plots.scan_against_exact(ax, step, head, color=plots.method_style(name)["color"])
             ax.set_title(name, size="medium", parse_math=False)
             ax.label_outer()
+            ax.set_xlabel("")
+        figure.supxlabel("exact score (nats)", size="medium")
     return figure
 
 
@@ -82,11 +84,13 @@ def pseudo_max_gap(table: Table = None, *, style: str = "icml") -> StyledFigure:
     return figure
 
 
-def error_traffic(table: Table = None, *, style: str = "icml", width: str = "page") -> StyledFigure:
-    """Each method's front, from any sweep."""
+def error_traffic(
+    table: Table = None, *, style: str = "icml", width: str = "page", **options: Any
+) -> StyledFigure:
+    """Each method's front, from any sweep. `labels`, `variants` and so on go to `plots.fronts`."""
     with canvas(style, width, aspect=0.52 if width == "page" else 0.85) as (figure, ax):
         table = results("comparison_8k") if table is None else table
-        plots.fronts(ax, table, legend=width == "page")
+        plots.fronts(ax, table, legend=width == "page", **options)
         if width != "page":
             legend_above(ax, 3)
     return figure
@@ -96,7 +100,8 @@ def ablations(table: Table = None, *, error: float = 0.05, style: str = "icml") 
     """The traffic at which each variant of a sweep reaches an error."""
     table = results("ablations_8k") if table is None else table
     check_columns(table, "sweep", "method", "variant")
-    rows = len(table.drop_duplicates(["method", "variant"]))
+    variants = table.drop_duplicates(["method", "variant"]).variant
+    rows = len(variants) * (1 + variants.str.len().max() // 25)  # long labels wrap
     with canvas(style, aspect=_lines(style, rows + 4)) as (figure, ax):
         plots.ablations(ax, table, error=error)
     return figure
@@ -136,14 +141,24 @@ def speed(table: Table = None, *, call_us: float = 30, style: str = "icml") -> S
     with canvas(style, "page", aspect=_tall(style, 0.38), columns=2) as (figure, axes):
         plots.speedup(axes[0], rows, call_us=call_us)
         plots.speedup_by_kept(axes[1], rows)
+        _name_the_hardware(figure, rows)
     return figure
 
 
 def roofline(table: Table = None, *, call_us: float = 30, style: str = "icml") -> StyledFigure:
     """A benchmark's times against the memory limit."""
     with canvas(style, aspect=0.9) as (figure, ax):
-        plots.roofline(ax, results("bench_cpu") if table is None else table, call_us=call_us)
+        plots.roofline(
+            ax, table := results("bench_cpu") if table is None else table, call_us=call_us
+        )
+        _name_the_hardware(figure, table)
     return figure
+
+
+def _name_the_hardware(figure: StyledFigure, table: pd.DataFrame) -> None:
+    first = table.iloc[0]
+    threads = f", {first.threads} CPU threads" * (first.backend == "cpu")
+    figure.suptitle(f"{first.hardware}{threads}", size="small", parse_math=False)
 
 
 def _chosen(step: Explanation | None, head: int | None) -> tuple[Explanation, int]:

@@ -99,8 +99,7 @@ def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -
         raise ValueError(
             f"the calibration has no δ for layers {lacking}: name them in dense_layers"
         )
-    if (fitted := calibration.info.get("model") or name).split("/")[-1] != name.split("/")[-1]:
-        warnings.warn(f"the calibration was fitted on {fitted}, and this is {name}", stacklevel=3)
+    calibration.warn_if_other(name)
     return sparse & set(calibration.delta)
 
 

@@ -59,6 +59,12 @@ def window_of(name: str, revision: str | None = None) -> int:
     return config.max_position_embeddings
 
 
+def within_window(tokens: int, name: str, revision: str | None = None) -> int:
+    """A default length, cut to the model's window if it states one."""
+    config = _from_pretrained(transformers.AutoConfig, name, revision).get_text_config()
+    return min(tokens, getattr(config, "max_position_embeddings", None) or tokens)
+
+
 def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
@@ -88,7 +94,10 @@ def check_model(model: Any) -> None:
 def check_window(model: Any, tokens: int) -> None:
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if window is not None and tokens > window:
-        raise ValueError(f"{tokens:,} tokens are past the model's window of {window:,}")
+        raise ValueError(
+            f"{tokens:,} tokens are past the model's window of {window:,}: ask for fewer with "
+            "tokens or max_tokens (--tokens, --max-tokens)"
+        )
 
 
 def check_plain_attention(module: Any, options: dict[str, Any]) -> None:

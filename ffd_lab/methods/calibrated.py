@@ -2,10 +2,12 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
+from zlib import crc32
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from ffd_lab.methods.ffd import FFD, within
 
 VERSION = 1
 _FORMAT = "ffd_lab.calibration"
+_ALL = 1e9  # JSON has no infinity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +94,13 @@ class Calibration(Method):
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
         return self._rule.attend(head, scan, kept)
 
+    def warn_if_other(self, model: str | None) -> None:
+        fitted = self.info.get("model")
+        if fitted and model and str(fitted).split("/")[-1] != model.split("/")[-1]:
+            warnings.warn(
+                f"the calibration was fitted on {fitted}, and this is {model}", stacklevel=4
+            )
+
     def report(self) -> str:
         """What was reached, in words."""
         lines = [", ".join([self.name, *(f"{name}={x}" for name, x in self.variant().items())])]
@@ -106,8 +116,9 @@ class Calibration(Method):
             raise ValueError(f"a calibration's file name must end in .json, got {path}")
         settings = {name: x for name, x in asdict(self.config).items() if name != "delta"}
         head = {"format": _FORMAT, "version": VERSION, "info": self._facts(), "config": settings}
+        head["checksum"] = self._checksum()
         rows = [
-            f'    "{layer}": {json.dumps([min(x, 1e9) for x in self.deltas(layer, len(each))])}'
+            f'    "{layer}": {json.dumps([min(x, _ALL) for x in self.deltas(layer, len(each))])}'
             for layer, each in self.delta.items()
         ]
         text = (
@@ -122,20 +133,33 @@ class Calibration(Method):
             raise ValueError(f"{path} is not a calibration of ffd_lab")
         check_version(path, stored.get("version"), VERSION)
         try:
-            _check_names("the file", stored, {"format", "version", "config", "delta"}, {"info"})
+            _check_names(
+                "the file", stored, {"format", "version", "config", "delta"}, {"info", "checksum"}
+            )
             names = {item.name for item in fields(Config)} - {"delta"}
             _check_names("config", stored["config"], names, set())
             layers = stored["delta"]
             if not isinstance(layers, dict) or not all(x.isdecimal() for x in layers):
                 raise ValueError("delta must map layer numbers to lists")
             delta = {int(layer): each for layer, each in layers.items()}
-            return cls(config=Config(**stored["config"]), delta=delta, info=stored.get("info", {}))
+            if len(delta) < len(layers):
+                raise ValueError("delta has a layer twice")
+            found = cls(config=Config(**stored["config"]), delta=delta, info=stored.get("info", {}))
         except ValueError as error:
             raise ValueError(f"cannot read the calibration {path}: {error}") from None
+        edited = stored.get("checksum", found._checksum()) != found._checksum()
+        return replace(found, info=found._facts(changed=True)) if edited else found
 
-    def _facts(self) -> dict[str, Any]:
-        """`info`, less what a shift makes untrue."""
-        untrue = ("target", "fitted", "held_out") if self.shift else ()
+    def _checksum(self) -> int:
+        deltas = [
+            [min(x, _ALL) for x in self.deltas(n, len(each))]
+            for n, each in sorted(self.delta.items())
+        ]
+        return crc32(json.dumps([list(asdict(self.config).values())[1:], deltas]).encode())
+
+    def _facts(self, changed: bool = False) -> dict[str, Any]:
+        """`info`, less what a shift or an edit makes untrue."""
+        untrue = ("target", "fitted", "held_out") if self.shift or changed else ()
         return {name: x for name, x in self.info.items() if name not in untrue}
 
     @cached_property

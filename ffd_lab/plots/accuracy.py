@@ -1,7 +1,5 @@
 """Evaluations' summaries."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -17,6 +15,7 @@ from ffd_lab.plots.style import (
     legend_above,
     method_style,
     plain,
+    styles_of,
 )
 
 
@@ -37,13 +36,10 @@ def task_scores(ax: Axes, summary: pd.DataFrame) -> None:
     """Each task's score under each setting. A dagger marks a task that dense attention fails."""
     check_columns(summary, "evals.summary", "task", "setting", "score", "dense_fails")
     tasks = summary.drop_duplicates("task").sort_values("dense_fails", kind="stable")
-    settings, seen = in_order(summary.setting), set()
-    for i, setting in enumerate(settings):
+    settings = styles_of(in_order(summary.setting))
+    for i, (setting, style) in enumerate(settings.items()):
         scores = summary[summary.setting == setting].set_index("task").score.reindex(tasks.task)
-        style: Any = method_style(setting) | {"linestyle": ""}
-        if style["color"] in seen:  # the same method at another δ
-            style["markerfacecolor"] = "white"
-        seen.add(style["color"])
+        style["linestyle"] = ""
         rows = np.arange(len(tasks)) + 0.7 * ((i + 0.5) / len(settings) - 0.5)
         ax.plot(scores, rows, label=plain(setting), **style)
     for row in range(0, len(tasks), 2):

@@ -18,9 +18,11 @@ def channel_levels(
 ) -> None:
     """One channel of keys k [T, D] over some pages, with the levels that its codes stand for."""
     size = check_config(config).page_size
-    if np.ndim(k) != 2 or len(k) < size:
+    if np.ndim(k) != 2:
+        raise ValueError(f"k must have shape [T, D], got {list(np.shape(k))}")
+    if len(k) < size:
         raise ValueError(
-            f"k must have shape [T, D] with T at least {size}, got {list(np.shape(k))}"
+            f"nothing is quantized yet: a page takes {size} tokens, and there are {len(k)}"
         )
     channel = check_integer("channel", channel, 0, k.shape[1] - 1)
     page = check_integer("page", page, 0, len(k) // size - 1)

@@ -1,11 +1,13 @@
 """Sweeps' tables: fronts, ablations, and maps of layers and heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from textwrap import wrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.image import AxesImage
 
 from ffd_lab import sweeps
@@ -19,6 +21,7 @@ from ffd_lab.plots.style import (
     log_axis,
     method_style,
     plain,
+    styles_of,
 )
 from ffd_lab.sweeps.unit import FIGURES
 
@@ -39,14 +42,31 @@ def fronts(
     error: str = "error",
     floor: float = 0.005,
     legend: bool = True,
+    variants: bool = False,
+    labels: Mapping[str, str] | None = None,
 ) -> None:
-    """Each method's Pareto front of error against traffic, down to an error of `floor`."""
-    front = sweeps.pareto(table, error=error)
-    for name in in_order(front.method):
-        part = front[front.method == name]
+    """Each method's Pareto front of error against traffic, down to an error of `floor`.
+
+    With `variants`, each has its own curve. `labels` renames methods, which keep their colours.
+    """
+    front = sweeps.pareto(table, by=["method", "variant"] if variants else "method", error=error)
+    curves = front.method
+    if variants:
+        curves = curves.where(front.variant == "default", curves + ": " + front.variant)
+    for name, style in styles_of(in_order(sorted(curves, key=len))).items():
+        part = front[curves == name]
         # A point that is exact has no place on this axis, and a line to it would mislead.
         part = part[(part[error] > 1e-9) | (len(part) == 1)]
-        ax.plot(part.traffic, part[error].clip(lower=1e-9), label=plain(name), **method_style(name))
+        label = plain((labels or {}).get(name, name))
+        ax.plot(part.traffic, part[error].clip(lower=1e-9), label=label, **style)
+    if front[error].max() <= 1e-9:
+        ax.text(
+            0.5,
+            0.7,
+            "All are exact: the text is too short to skip in.",
+            ha="center",
+            transform=ax.transAxes,
+        )
     for which in "xy":
         log_axis(ax, which)
     low, high = min(floor, front[error].max() / 5), min(front[error].max() * 1.3, 0.6)
@@ -68,13 +88,15 @@ def ablations(ax: Axes, table: pd.DataFrame, *, error: float = 0.05) -> None:
         ax.barh(row, traffic, color=color, alpha=1 if variant == "default" else 0.55)
         words = " never" if np.isnan(traffic) else f" {traffic:.3f}"
         ax.text(np.nan_to_num(traffic), row, words, va="center", size="small")
-    labels = [plain(method if variant == "default" else variant) for method, variant in names]
+    headed = {method for method, variant in names if variant == "default"}
+    labels = [plain(m if v == "default" else v if m in headed else f"{m} {v}") for m, v in names]
+    labels = ["\n".join(wrap(label, 24)) for label in labels]
     ax.set_yticks(range(len(names)), labels)
     for label, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):
         label.set_fontweight("bold" if variant == "default" else "normal")
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, 1.22 * np.nan_to_num(found.max(), nan=1)))
-    label_axes(ax, f"traffic at an output error of {error:g}", "")
+    label_axes(ax, f"traffic at error {error:g}", "")
 
 
 def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
@@ -87,17 +109,20 @@ def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
     return heat_map(ax, grid, figure)
 
 
-def heat_map(ax: Axes, grid: pd.DataFrame, figure: str) -> AxesImage:
-    """A table with a row for each head and a column for each layer."""
+def heat_map(ax: Axes, grid: pd.DataFrame, figure: str, top: float | None = None) -> AxesImage:
+    """A table with a row for each head and a column for each layer. Colours may end at `top`."""
     is_share = figure in ("kept", "traffic", "mass", "recall")
     limits: Any = {"vmin": 0, "vmax": 1} if is_share else {}
+    limits = {"norm": PowerNorm(0.5, 0, top)} if top else limits
     image = ax.imshow(grid, "viridis" if is_share else "magma", aspect="auto", **limits)
     image.set_interpolation("nearest")
     for axis, names in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
         every = 1 + (len(names) - 1) // 10
         axis.set_ticks(range(0, len(names), every), [str(x) for x in names[::every]])
     ax.set(xlabel="layer", ylabel="query head")
-    ax.figure.colorbar(image, ax=ax, label=_NAMES.get(figure, figure), pad=0.02)
+    ax.figure.colorbar(
+        image, ax=ax, label=_NAMES.get(figure, figure), pad=0.02, extend="max" if top else "neither"
+    )
     return image
 
 
@@ -119,11 +144,10 @@ def pseudo_max_gap(ax: Axes, table: pd.DataFrame) -> None:
     rows = table.dropna(subset="max_gap")
     if rows.empty:
         raise ValueError("no method in the table has a pseudo-max")
-    for name in in_order(rows.method):
+    for name, style in styles_of(in_order(rows.method)).items():
         gaps = np.sort(rows.max_gap[rows.method == name])
         share = np.arange(1, len(gaps) + 1) / len(gaps)
-        style: Any = method_style(name) | {"markevery": 0.15}
-        ax.plot(gaps, share, drawstyle="steps-post", label=plain(name), **style)
+        ax.plot(gaps, share, drawstyle="steps-post", markevery=0.15, label=plain(name), **style)
     ax.axvline(0, color=PALE, linewidth=0.8, zorder=0)
     legend_above(ax, 4)
     label_axes(ax, "true max − pseudo-max (nats)", "share of heads at or below")

@@ -4,6 +4,7 @@ from typing import Any
 from zlib import crc32
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -31,20 +32,38 @@ _METHODS = {
     "twilight": (SKY, "p", "-"),
     "blasst": ("#663300", "h", "-"),
     "oracle-top-k": (GREY, "+", ":"),
-    "oracle-top-p": (GREY, "1", ":"),
-    "oracle-top-delta": (GREY, "|", ":"),
+    "oracle-top-p": (GREY, "1", (0, (4, 2))),
+    "oracle-top-delta": (GREY, "|", (0, (4, 1, 1, 1))),
 }
-_OTHER_COLOURS = (INK, "#AA4499", "#117733", "#CC6677")
-_OTHER_MARKERS = ("*", "d", "H", "8", "$\\clubsuit$", "$\\spadesuit$", "$\\heartsuit$")
+_OTHER_COLOURS = (INK, "#AA4499", "#117733", "#CC6677", "#6699CC", "#997700", "#EE3377")
+_OTHER_MARKERS = ("*", "d", "H", (4, 1, 0), (6, 1, 0))
+_VARIANT_LINES = ((0, (1, 1)), (0, (6, 2)), (0, (3, 1, 1, 1)), (0, (3, 1, 1, 1, 1, 1)))
 
 
 def method_style(method: str) -> dict[str, Any]:
     """Keywords for `ax.plot`, the same in every picture. Any other name gets its own by a hash."""
     name, code = (text := str(method).partition(":")[0]), crc32(text.encode())
-    other = _OTHER_COLOURS[code % 4], _OTHER_MARKERS[code % 7], "-."
+    other = _OTHER_COLOURS[code % 7], _OTHER_MARKERS[code % 5], "-."
     color, marker, line = _METHODS.get(name, other)
     face = "white" if line == "--" else color
     return {"color": color, "marker": marker, "linestyle": line, "markerfacecolor": face}
+
+
+def styles_of(names: list[str]) -> dict[str, dict[str, Any]]:
+    """`method_style` of each, changed only where two in one picture would look alike."""
+    found: dict[str, dict[str, Any]] = {}
+    for name in names:
+        style, method = method_style(name), name.partition(":")[0]
+        kin = [x for other, x in found.items() if other.partition(":")[0] == method]
+        taken = {x["color"] for x in found.values()}
+        if kin:
+            style = kin[0] | {"linestyle": _VARIANT_LINES[(len(kin) - 1) % len(_VARIANT_LINES)]}
+            style["markerfacecolor"] = "white"
+        elif method not in _METHODS and style["color"] in taken:
+            free = next((x for x in _OTHER_COLOURS if x not in taken), style["color"])
+            style |= {"color": free, "markerfacecolor": free}
+        found[name] = style
+    return found
 
 
 def in_order(methods: Any) -> list[str]:
@@ -54,8 +73,8 @@ def in_order(methods: Any) -> list[str]:
 
 
 def plain(text: Any) -> str:
-    """Users' text, so that matplotlib does not read it as mathematics."""
-    return str(text).replace("$", r"\$")
+    """Users' text, so that matplotlib neither reads it as mathematics nor hides it."""
+    return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
 
 
 def label_axes(ax: Axes, x: str, y: str) -> None:
@@ -73,6 +92,10 @@ def log_axis(ax: Axes, which: str, steps: tuple[int, ...] = (1, 2, 5)) -> None:
 
 
 def legend_above(ax: Axes, columns: int, **options: Any) -> None:
+    """In at most so many columns, and fewer if the labels would not fit over the axes."""
+    longest = max(map(len, ax.get_legend_handles_labels()[1]), default=1)
+    points = 72 * ax.get_position().width * ax.get_figure().bbox_inches.width  # type: ignore[union-attr]
+    columns = max(1, min(columns, int(points / (rcParams["font.size"] * (0.33 * longest + 2)))))
     place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0.1}
     spacing: Any = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.6}
     ax.legend(ncols=columns, frameon=False, fontsize="small", **place, **spacing, **options)

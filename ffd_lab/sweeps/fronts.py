@@ -1,5 +1,6 @@
 """Reading a sweep's table: means over layers, Pareto fronts, and traffic at equal error."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ def summary(table: pd.DataFrame, by: str | Sequence[str] = ()) -> pd.DataFrame:
             odd = table[name][pd.to_numeric(table[name], errors="coerce").isna()].dropna()
             raise ValueError(f"the column {name} must hold numbers, but has {odd.head(1).tolist()}")
     keys = list(dict.fromkeys([*_columns(table, by), *_POINT]))
+    _warn_if_uneven(table, [name for name in keys if name in _PLACES])
     figures, groups = table[list(FIGURES)], [table[name] for name in keys]
 
     def grouped(part: Any) -> Any:
@@ -78,6 +80,21 @@ def traffic_at(
         lambda curve: pd.Series([_reach(curve.traffic, curve[error], x) for x in levels], levels)
     )
     return found.groupby(keys, sort=False, dropna=False).min().rename_axis(columns=error)
+
+
+def _warn_if_uneven(table: pd.DataFrame, within: list[str]) -> None:
+    """Means over different layers or traces do not compare. Failed points have no mean anyway."""
+    places = list(dict.fromkeys([*within, *(x for x in ("trace", "layer") if x in table)]))
+    counted = table.samples.where(table.error.notna() | table.failure.notna(), 0)
+    counts = counted.groupby([table[x] for x in (*_POINT, *places)], dropna=False).sum()
+    grid = counts.unstack(places, fill_value=0) if places else counts.to_frame()
+    if (uneven := (grid != grid.max()).any(axis=1)).any():
+        point: Any = uneven.idxmax()
+        warnings.warn(
+            "the points cover different traces, layers, heads or steps, so do not compare: "
+            f"{point[0]} ({point[1]}) at {point[2]} lacks rows that another has",
+            stacklevel=3,
+        )
 
 
 def _reach(traffic: pd.Series, error: pd.Series, level: float) -> float:

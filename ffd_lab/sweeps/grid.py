@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ffd_lab._checks import check_memory
 from ffd_lab.methods import Calibration, Method, get
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.identity import digest, plain
+
+ROW_BYTES = 1500
 
 
 class Point(NamedTuple):
@@ -27,8 +30,8 @@ class Point(NamedTuple):
         return place | {"knob": knob, "value": value} | self.settings
 
 
-def families(methods: Any, grid: Mapping[str, Any]) -> list[list[Point]]:
-    """The points, in families that differ only in their knob."""
+def families(methods: Any, grid: Mapping[str, Any], rows: int = 1) -> list[list[Point]]:
+    """The points, in families that differ only in their knob. Each will have `rows` rows."""
     rules = _rules(methods)
     lists = {name: as_list(name, values) for name, values in grid.items()}
     known = dict.fromkeys(name for _, rule, _ in rules for name in rule.settings())
@@ -40,7 +43,10 @@ def families(methods: Any, grid: Mapping[str, Any]) -> list[list[Point]]:
         if wants_range:
             axes.setdefault(rule.knob, list(rule.usual_values()))
         count = math.prod(map(len, axes.values()))
-        check_memory(f"a grid of {count:,} points", 4000 * count)
+        check_memory(
+            f"a grid of {count:,} points and {count * rows:,} rows",
+            count * (4000 + ROW_BYTES * rows),
+        )
         combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
         points = [_point(name, rule, changes) for changes in combinations]
         _check_each_value_works(axes, combinations, points)
@@ -79,6 +85,14 @@ def _rules(methods: Any) -> list[tuple[str, Method, bool]]:
         rules.append(
             (rule.name if name is None else str(name), rule, bare or isinstance(given, type))
         )
+    # Calibrations of one config have one name, so their files tell them apart.
+    files = [
+        i for i, (name, given) in enumerate(named) if name is None and str(given).endswith(".json")
+    ]
+    names = [rules[i][0] for i in files]
+    for i in files:
+        if names.count(rules[i][0]) > 1:
+            rules[i] = f"{rules[i][0]}:{Path(named[i][1]).stem}", *rules[i][1:]
     return rules
 
 

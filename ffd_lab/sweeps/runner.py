@@ -13,6 +13,7 @@ import ffd_lab
 from ffd_lab._checks import check_choice, check_memory
 from ffd_lab._files import PathLike
 from ffd_lab._workers import KILLED, check_workers, completed
+from ffd_lab.methods import Calibration
 from ffd_lab.methods.identity import identify
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.sweeps import grid, unit
@@ -64,12 +65,14 @@ def sweep(
     """
     check_workers(jobs, client)
     by = sorted(check_choice("by", name, ("head", "step")) for name in _names(by))
-    families = grid.families(methods, settings)
     inputs = sources(traces, layers, heads, steps)
-    history = _check(inputs, families, by)
+    families = grid.families(methods, settings, _rows_for_a_point(inputs, by))
+    rows = sum(map(len, families)) * _rows_for_a_point(inputs, by)
+    check_memory(f"a table of {rows:,} rows", grid.ROW_BYTES * rows)
+    history = _check(inputs, families)
     runnable = [[point.method for point in family if point.method] for family in families]
     parts = {
-        "traces": [source.fingerprint(history) for source in inputs],
+        "traces, layers, heads or steps": [source.fingerprint(history) for source in inputs],
         "methods or settings": [
             [point.columns(), point.method and identify(point.method)]
             for family in families
@@ -79,7 +82,7 @@ def sweep(
     }
     done = Progress(output, parts)
     if done.finished is not None and done.finished.failure.isna().all():
-        if len(done.finished) != _row_count(inputs, families, by):
+        if len(done.finished) != rows:
             raise ValueError(
                 f"{output} has lost or gained rows since it was written: use another file"
             )
@@ -139,7 +142,7 @@ def _scores_in(source: Source) -> int:
     return len(source.heads) * len(source.steps) * (max(source.trace.positions) + 1)
 
 
-def _check(inputs: list[Source], families: list[list[Point]], by: list[str]) -> bool:
+def _check(inputs: list[Source], families: list[list[Point]]) -> bool:
     """Refuse what cannot work. Returns whether any rule needs history."""
     for point in (family[0] for family in families):
         if taken := sorted(set(point.settings) & _OWN_COLUMNS):
@@ -152,14 +155,13 @@ def _check(inputs: list[Source], families: list[list[Point]], by: list[str]) -> 
                 f"{wanting[0]} needs attention history, and the trace {source.name!r} has none: "
                 "capture it with history=True (--history)"
             )
-    rows = _row_count(inputs, families, by)
-    check_memory(f"a table of {rows:,} rows", 1500 * rows)
+        for rule in {rule.name: rule for rule in rules if isinstance(rule, Calibration)}.values():
+            rule.warn_if_other(source.trace.info.get("model"))
     return bool(wanting)
 
 
-def _row_count(inputs: list[Source], families: list[list[Point]], by: list[str]) -> int:
-    places = sum(len(source.layers) * len(_places(source, by)) for source in inputs)
-    return places * sum(map(len, families))
+def _rows_for_a_point(inputs: list[Source], by: list[str]) -> int:
+    return sum(len(source.layers) * len(_places(source, by)) for source in inputs)
 
 
 def _places(source: Source, by: list[str]) -> pd.DataFrame:

@@ -27,6 +27,9 @@ _HEADER = re.compile(
     rf"^[^\n]*?([,;\t|])[ \"]*{_VERSION_COLUMN}\b|^[ \"]*{_VERSION_COLUMN}[ \"]*([,;\t|])",
     re.I | re.M,
 )
+# Spreadsheets translate these.
+_TRUE = {"true", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "истина"}
+_FALSE = {"false", "falsch", "faux", "falso", "onwaar", "ложь"}
 _FORMULA = re.compile(r"['=+\-@\t\r]")
 
 
@@ -46,12 +49,15 @@ def to_text(table: pd.DataFrame) -> str:
     return guarded.assign(**{_VERSION_COLUMN: version}).to_csv(index=False, lineterminator="\n")
 
 
-def read(path: PathLike) -> pd.DataFrame:
-    """Read a table that `write` wrote."""
-    cells = _cells(path)
+def read(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
+    """Read a table that `write` wrote, even if a spreadsheet has saved it again."""
+    cells = _cells(path, encoding)
     versions = cells.pop(_VERSION_COLUMN)
     if versions.isna().any():
-        raise ValueError(f"{path} is damaged: row {versions.isna().argmax() + 1} is cut short")
+        raise ValueError(
+            f"{path} is damaged: row {versions.isna().argmax() + 1} is cut short, or was added "
+            f"without a {_VERSION_COLUMN}"
+        )
     numbers = pd.to_numeric(versions.str.replace(",", "."), errors="coerce")
     for text, version in dict(zip(versions, numbers, strict=True)).items():
         if pd.isna(version):
@@ -63,12 +69,13 @@ def read(path: PathLike) -> pd.DataFrame:
     return _map_text(cells, lambda x: x.removeprefix("'")) if (numbers == 2).any() else cells
 
 
-def _cells(path: PathLike) -> pd.DataFrame:
+def _cells(path: PathLike, encoding: str | None) -> pd.DataFrame:
     """All as text, from the header row on, with no empty row or unnamed empty column."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     if not (header := _HEADER.search(text[: 1 << 16])):
         raise ValueError(f"{path} is not a table of ffd_lab: it has no column {_VERSION_COLUMN}")
     options: Any = {"dtype": str, "header": None, "keep_default_na": False, "na_values": [""]}
+    options["skipinitialspace"] = f" {_VERSION_COLUMN}" in header[0].lower()
     try:
         rows = pd.read_csv(StringIO(text[header.start() :]), sep=header[1] or header[2], **options)
     except pd.errors.ParserError as error:
@@ -85,8 +92,8 @@ def _cells(path: PathLike) -> pd.DataFrame:
 
 def _typed(column: pd.Series) -> pd.Series:
     words = {word: word.strip().lower() for word in column.dropna().unique()}
-    if words and set(words.values()) <= {"true", "false"}:
-        return column.map({word: plain == "true" for word, plain in words.items()})
+    if words and set(words.values()) <= _TRUE | _FALSE:
+        return column.map({word: plain in _TRUE for word, plain in words.items()})
     try:
         whole = column.notna().all() and all(x.lstrip("+-").isdecimal() for x in words.values())
         return column.astype(object).astype("int64" if whole else "float64")

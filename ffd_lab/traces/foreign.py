@@ -23,6 +23,7 @@ from ffd_lab._files import PathLike
 from ffd_lab.traces.trace import Trace, from_arrays
 
 LAYOUTS = ("heads_first", "tokens_first")
+_SAFE_FLOATS = ("F16", "BF16", "F32", "F64")
 _NAME = re.compile(
     r"(?:\D*?(\d+)\D*?[._/-])?(q|k|v|query|queries|keys?|values?)(?:_states)?(?:[._/-]?(\d+))?",
     re.I,
@@ -40,7 +41,8 @@ def from_file(
 ) -> Trace:
     """A trace of the arrays named q, k and v in a .npz, .safetensors or .pt file, after RoPE.
 
-    Names may carry a layer's number, as `layers.3.q` or `k_3` do. The queries are the last tokens'.
+    Names may carry a layer's number, as `layers.3.q` or `k_3` do. The queries are the last tokens',
+    unless the file has their `positions`. It may have the `scale` too.
 
     Args:
         layout: "heads_first" for [heads, tokens, D] or "tokens_first" for [tokens, heads, D],
@@ -54,14 +56,21 @@ def from_file(
         check_choice(name, given, (None, *LAYOUTS))
     last = None if steps is None else -check_integer("steps", steps, low=1)
     try:
-        layers = _by_layer(_read(Path(path)))
+        stored = _read(Path(path))
+        layers = _by_layer(stored)
+        if scale is None and "scale" in stored:
+            scale = _numbers(stored["scale"]).item()
+        positions: Any = (
+            _numbers(stored["positions"]).ravel()[last:] if "positions" in stored else None
+        )
         arranged = {
-            number: _arrange(arrays, layout, query_layout or layout, sequence)
+            number: _arrange(arrays, layout, query_layout, sequence)
             for number, arrays in layers.items()
         }
         q, k, v = ({number: x[i] for number, x in arranged.items()} for i in range(3))
         q = {number: x[last:] for number, x in q.items()}
-        return from_arrays(q, k, v, scale=scale, info={"source": "arrays", "file": Path(path).name})
+        info: Any = {"source": "arrays", "file": Path(path).name}
+        return from_arrays(q, k, v, scale=scale, positions=positions, info=info)
     except MissingDependencyError:
         raise
     except ValueError as error:
@@ -89,11 +98,19 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def _is_wanted(name: str) -> bool:
+    return name in ("scale", "positions") or bool(_NAME.fullmatch(name))
+
+
+def _numbers(x: Any) -> np.ndarray:
+    return np.asarray(x.tolist() if hasattr(x, "tolist") else x)
+
+
 def _npz(path: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
-            if not _NAME.fullmatch(name := member.removesuffix(".npy")):
+            if not _is_wanted(name := member.removesuffix(".npy")):
                 found[name] = None
                 continue
             with archive.open(member) as file:
@@ -118,7 +135,9 @@ def _safetensors(path: Path) -> dict[str, Any]:
         if "ffd_lab.trace" in (opened.metadata() or {}):
             raise ValueError("it is a trace already: use traces.load")
         names = opened.keys()
-        return {name: opened.get_tensor(name) if _NAME.fullmatch(name) else None for name in names}
+        for name in filter(_NAME.fullmatch, names):
+            check_choice(f"the dtype of {name}", opened.get_slice(name).get_dtype(), _SAFE_FLOATS)
+        return {name: opened.get_tensor(name) if _is_wanted(name) else None for name in names}
 
 
 def _torch(path: Path) -> dict[str, Any]:
@@ -164,6 +183,11 @@ def _arrange(
             "k and v must have one shape with 3 or 4 axes, and q as many axes or one fewer, got "
             f"{shapes}, and v {list(v.shape)}"
         )
+    # Without a batch axis, heads-first keys may come with queries as `Trace.layer` gives them.
+    like_a_trace = layout == "heads_first" and q.ndim == k.ndim == 3 and q.shape[1] != k.shape[1]
+    query_layout = query_layout or (None if like_a_trace else layout)
+    if k.ndim == 3 and sequence:
+        raise ValueError(f"{shapes} have no batch axis to take sequence {sequence} from")
     if k.ndim == 4:
         if len(q) != len(k) or (sequence is None and len(k) > 1):
             raise ValueError(
@@ -187,8 +211,8 @@ def _arrange(
         )
     if len(readings) > 1:
         raise ValueError(
-            f"{shapes} can be read in more than one way: state the layout, heads_first or "
-            "tokens_first, and query_layout if that of q differs"
+            f"{shapes} can be read in more than one way: state the "
+            f"{'query_layout' if layout else 'layout'}, heads_first or tokens_first"
         )
     return readings.popitem()[1]
 

@@ -125,6 +125,8 @@ def _numbers(step: Explanation, within: int, figures: dict[str, np.ndarray], hea
         },
         "The cut": {"δ in nats": f"{step.config.delta:.2f}"},
     }
+    if not attended.size:
+        return f"Nothing is skipped below {step.config.page_size} tokens."
     return parts.html_figures(sections)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import ipywidgets
 import numpy as np
 import pandas as pd
-from matplotlib.colors import PowerNorm
 from tqdm.auto import tqdm
 
 from ffd_lab import plots
@@ -65,10 +64,12 @@ class HeadExplorer(Explorer):
         self.children = [*self.children, self._below]
 
     def open_blocks(self) -> None:
-        """Show the chosen head's block scores below the maps."""
+        """Show the chosen head's block scores below the maps, at the step of its largest error."""
         chosen = parts.values(self, *_CONTROLS)
+        curves = self._curves[self.preset.value][self.layer.value]
+        chosen["step"] = curves.worst_step(self.delta.value, self.head.value)
         if self.blocks is None:
-            self.blocks = BlockExplorer(self._trace, step=-1, **chosen)
+            self.blocks = BlockExplorer(self._trace, **chosen)
             self._below.children = [self.blocks]
         for name, value in chosen.items():
             getattr(self.blocks, name).value = value
@@ -100,11 +101,13 @@ class HeadExplorer(Explorer):
             self._maps, self._marks = {}, []
             for name, left in (("kept", 0.06), ("error", 0.555)):
                 ax = self.figure.add_axes((left, 0.52, 0.43, 0.46))
-                self._maps[name] = heat_map(ax, _grid(table, name), name)
+                self._maps[name] = heat_map(
+                    ax, _grid(table, name), name, _WORST_SHOWN * (name == "error")
+                )
+                ax.set_xlabel("layer (mean over steps)")
                 self._marks += ax.plot(
                     [], [], color=VERMILION, linewidth=2, scalex=False, scaley=False
                 )
-            self._maps["error"].set_norm(PowerNorm(0.5, 0, _WORST_SHOWN))
             ax = self.figure.add_axes((0.06, 0.11, 0.92, 0.27))
             self._mask = plots.kept_mask(ax, np.zeros((steps, 1)), max(self._trace.positions) + 1)
 

@@ -45,9 +45,15 @@ class Curves:
 
     def at(self, delta: float) -> dict[str, np.ndarray]:
         """Each metric, as a mean over the steps: [Hq]."""
+        return dict(zip(METRICS, self._by_step(delta).mean(axis=1).T, strict=True))
+
+    def worst_step(self, delta: float, head: int) -> int:
+        return int(self._by_step(delta)[head, :, METRICS.index("error")].argmax())
+
+    def _by_step(self, delta: float) -> np.ndarray:
         if (delta := round(delta, 6)) not in self._known:
             self._measure([delta])
-        return dict(zip(METRICS, self._known[delta].T, strict=True))
+        return self._known[delta]
 
     def _measure(self, deltas: list[float]) -> None:
         recording = Recording.of(*self._place, history=False)
@@ -55,4 +61,4 @@ class Curves:
         found, failures = unit.measure(recording, rules, list(range(recording.arrays.q.shape[1])))
         if any(failures):
             raise ValueError(next(filter(None, failures)))
-        self._known |= dict(zip(deltas, found.mean(axis=2), strict=True))
+        self._known |= dict(zip(deltas, found, strict=True))

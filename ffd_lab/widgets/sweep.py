@@ -12,6 +12,7 @@ from ffd_lab import methods as rules
 from ffd_lab import plots, sweeps
 from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.methods import Method
+from ffd_lab.methods.identity import digest, plain
 from ffd_lab.plots.style import INK, label_axes
 from ffd_lab.sweeps.grid import as_list, families
 from ffd_lab.sweeps.runner import quietly
@@ -63,14 +64,14 @@ class SweepExplorer(Explorer):
         pinned: Sequence[str],
         results: pd.DataFrame | None,
     ) -> None:
-        super().__init__((7.2, 3.5), trace)
+        super().__init__((8.6, 3.5), trace)
         given = [rules.get(x) for x in as_list("methods", methods)] if methods else []
         registered = [rules.get(name) for name in rules.names()]
         usable = [rule for rule in registered if trace.has_history or not rule.needs_history]
-        self._offered = {rule.name: rule for rule in (*usable, *given)}
+        self._offered = {_label(rule): rule for rule in (*usable, *given)}
         self.methods = ipywidgets.SelectMultiple(
             options=list(self._offered),
-            value=[rule.name for rule in given],
+            value=[_label(rule) for rule in given],
             rows=7,
             layout={"width": "170px"},
         )
@@ -89,8 +90,9 @@ class SweepExplorer(Explorer):
         self._thread: Thread | None = None
         self._points = None if results is None else _labelled(sweeps.summary(results))
         self._pinned: list[str] = []
+        self._repeatable = results is None  # whether names alone can run all of it again
         with self.figure.styled():
-            self._ax = self.figure.add_axes((0.095, 0.13, 0.68, 0.85))
+            self._ax = self.figure.add_axes((0.08, 0.13, 0.6, 0.85))
         self._start([], self._rows())
         if given:
             self.run()
@@ -121,7 +123,7 @@ class SweepExplorer(Explorer):
 
     def clear(self) -> None:
         with self._lock:
-            self._points, self._pinned = None, []
+            self._points, self._pinned, self._repeatable = None, [], True
             self._redraw()
 
     def table(self) -> pd.DataFrame:
@@ -130,7 +132,10 @@ class SweepExplorer(Explorer):
         return self._points.reset_index(drop=True)
 
     def code(self, stem: str = "explorer") -> str:
-        """The sweeps behind the picture, as Python. A rule of your own must be registered first."""
+        """The sweeps behind the picture, as Python. A rule of your own must be registered first.
+
+        Results that were given, or that no name can run again, are read from `stem`.csv.
+        """
         sweeps_of = [
             f"    ffd.sweep(trace, {_spelled(str(name), str(variant))!r}, "
             f"**{{{part.knob.iloc[0]!r}: {part.value.tolist()}}}),"
@@ -138,6 +143,10 @@ class SweepExplorer(Explorer):
         ]
         lines = super().code(stem).replace("results=None", "results=results").split("\n")
         at = next(i for i, line in enumerate(lines) if line.startswith("explorer = "))
+        if not self._repeatable:
+            return "\n".join(
+                [*lines[:at], f"results = ffd.tables.read({stem + '.csv'!r})", *lines[at:]]
+            )
         lines[at:at] = ["results = pd.concat([", *sweeps_of, "], ignore_index=True)"]
         return "\n".join(["import pandas as pd", "", *lines])
 
@@ -168,6 +177,7 @@ class SweepExplorer(Explorer):
             grid = {name: x for name, x in chosen.items() if x and name in rule.settings()}
             grid[rule.knob] = spread.get(rule.knob, rule.usual_values())
             families(rule, grid)  # refuses what cannot work
+            self._repeatable &= _goes_by_name(rule)
             plan.append((rule, grid))
         return plan
 
@@ -207,10 +217,12 @@ class SweepExplorer(Explorer):
         if self._points is None:
             label_axes(self._ax, "traffic (share of dense)", "output error")
             return
-        plots.fronts(self._ax, self.table())
+        plots.fronts(self._ax, self.table(), variants=True)
         rows = [[f"<b>{name}</b>" for name in ("", "point", *_SHOWN)]]
         for n, label in enumerate(self._pinned, start=1):
             point: Any = self._points.loc[label]
+            (low, high), error = self._ax.get_ylim(), max(point.error, 1e-9)
+            self._ax.set_ylim(min(low, error / 1.4), max(high, error * 1.4))
             ring: Any = {"markersize": 12, "fillstyle": "none", "color": INK}
             self._ax.plot(point.traffic, point.error, "o", **ring)
             self._ax.annotate(
@@ -243,6 +255,19 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
         for x in points.itertuples()
     ]
     return points.set_axis(labels)
+
+
+def _label(rule: Method) -> str:
+    return ",".join([rule.name, *(f"{name}={plain(x)}" for name, x in rule.variant().items())])
+
+
+def _goes_by_name(rule: Method) -> bool:
+    try:
+        return digest(rules.get(_label(rule)).settings() | {rule.knob: 0}) == digest(
+            rule.settings() | {rule.knob: 0}
+        )
+    except ValueError:
+        return False
 
 
 def _spelled(name: str, variant: str) -> str:
