@@ -12,7 +12,7 @@ from support import ROOT, python
 import ffd_lab as ffd
 from ffd_lab import cli
 
-HEAVY = ("torch", "triton", "numba", "transformers", "matplotlib", "ipywidgets", "pandas")
+HEAVY = ("numpy", "torch", "triton", "numba", "transformers", "matplotlib", "ipywidgets", "pandas")
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys(('torch', 'triton', 'distributed')))\n"
 
 

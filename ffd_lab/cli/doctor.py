@@ -1,12 +1,11 @@
 """Say which back ends and extras work here, and why others do not."""
 
 import argparse
+import math
 import platform
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
-
-import numpy as np
 
 import ffd_lab
 from ffd_lab._checks import MissingDependencyError, require
@@ -45,10 +44,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _decodes(backend: str) -> None:
     q, k, v = ffd_lab.traces.synthetic(400, query_heads=2, kv_heads=1, head_dim=32).inputs(0)
-    cache = ffd_lab.KVCache.from_arrays(k, v, ffd_lab.Config.centered(np.inf), backend)
-    miss = np.abs(
-        ffd_lab.decode(q, cache).output - ffd_lab.reference.dense_attention(q, k, v)
-    ).max()
+    cache = ffd_lab.KVCache.from_arrays(k, v, ffd_lab.Config.centered(math.inf), backend)
+    miss = abs(ffd_lab.decode(q, cache).output - ffd_lab.reference.dense_attention(q, k, v)).max()
     if not miss < 0.05:
         raise ArithmeticError(f"its output is {miss:.3g} from dense attention's")
 
