@@ -9,6 +9,7 @@ from ffd_lab import _bundled, plots, tables, traces
 from ffd_lab._checks import check_choice
 from ffd_lab.config import Config
 from ffd_lab.figures.styles import STYLES, StyledFigure, canvas
+from ffd_lab.plots.rules import ablation_labels
 from ffd_lab.plots.style import check_columns, in_order, legend_above
 from ffd_lab.reference import Explanation
 
@@ -100,8 +101,8 @@ def ablations(table: Table = None, *, error: float = 0.05, style: str = "icml") 
     """The traffic at which each variant of a sweep reaches an error."""
     table = results("ablations_8k") if table is None else table
     check_columns(table, "sweep", "method", "variant")
-    variants = table.drop_duplicates(["method", "variant"]).variant
-    rows = len(variants) * (1 + variants.str.len().max() // 25)  # long labels wrap
+    names = list(table.drop_duplicates(["method", "variant"])[["method", "variant"]].to_numpy())
+    rows = len(names) * max(label.count("\n") + 1 for label in ablation_labels(names))
     with canvas(style, aspect=_lines(style, rows + 4)) as (figure, ax):
         plots.ablations(ax, table, error=error)
     return figure

@@ -27,6 +27,9 @@ def needle_grid(ax: Axes, summary: pd.DataFrame, setting: str) -> AxesImage:
     image = ax.imshow(grid, "cividis", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     ax.set_xticks(range(grid.shape[1]), [f"{int(n) / 1024:g}K" for n in grid.columns])
     ax.set_yticks(range(len(grid)), [f"{depth:.0%}" for depth in grid.index])
+    for lines, count in ((ax.axhline, len(grid)), (ax.axvline, grid.shape[1])):
+        for edge in range(1, count):
+            lines(edge - 0.5, color="white", linewidth=0.8)
     ax.set(xlabel="tokens", ylabel="depth of the needle")
     ax.set_title(f"{plain(setting)} ({rows.score.mean():.2f})", size="medium")
     return image

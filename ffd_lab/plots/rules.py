@@ -88,15 +88,19 @@ def ablations(ax: Axes, table: pd.DataFrame, *, error: float = 0.05) -> None:
         ax.barh(row, traffic, color=color, alpha=1 if variant == "default" else 0.55)
         words = " never" if np.isnan(traffic) else f" {traffic:.3f}"
         ax.text(np.nan_to_num(traffic), row, words, va="center", size="small")
-    headed = {method for method, variant in names if variant == "default"}
-    labels = [plain(m if v == "default" else v if m in headed else f"{m} {v}") for m, v in names]
-    labels = ["\n".join(wrap(label, 24)) for label in labels]
-    ax.set_yticks(range(len(names)), labels)
+    ax.set_yticks(range(len(names)), ablation_labels(names))
     for label, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):
         label.set_fontweight("bold" if variant == "default" else "normal")
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, 1.22 * np.nan_to_num(found.max(), nan=1)))
     label_axes(ax, f"traffic at error {error:g}", "")
+
+
+def ablation_labels(names: Sequence[Any]) -> list[str]:
+    """For pairs of a method and a variant. A method is named once if its default is among them."""
+    headed = {method for method, variant in names if variant == "default"}
+    labels = (m if v == "default" else v if m in headed else f"{m} {v}" for m, v in names)
+    return ["\n".join(wrap(plain(label), 24)) for label in labels]
 
 
 def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
