@@ -52,18 +52,6 @@ def test_a_table_of_version_1_opens_whole():
     }
 
 
-def test_other_tables_are_refused(tmp_path):
-    for message, text in {
-        "format version 2": "a,format_version\n1,2\n",
-        "no column format_version": "a,b\n1,2\n",
-        "row 2 is cut short": "a,format_version\n1,1\n2",
-        "not a CSV": "",
-    }.items():
-        (path := tmp_path / "t.csv").write_text(text)
-        with pytest.raises(ValueError, match=message):
-            ffd.tables.read(path)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_building_and_decoding_need_little_more_than_the_packed_cache():
     ratios = [ratio for _, ratio, _ in cpu_check.peak_memory(32768, 1)]

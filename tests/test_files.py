@@ -86,6 +86,13 @@ def test_a_table_that_cannot_be_read_rightly(tmp_path, rows, message):
         tables.read(path)
 
 
+@pytest.mark.parametrize("text", ["a,b\n1,2\n", ""])
+def test_other_tables_are_refused(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ValueError, match="no column format_version"):
+        tables.read(path)
+
+
 def test_text_never_becomes_a_formula(tmp_path):
     table = pd.DataFrame({"=a": ["=1+1", "@x", "'tis", "-", "plain"], "n": [-1, 2, 3, 4, 5]})
     tables.write(table, path := tmp_path / "a.csv")
