@@ -8,6 +8,7 @@ import ffd_lab as ffd
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # workers share the cores, so idle threads must not spin
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from support import ROOT, Backend
 

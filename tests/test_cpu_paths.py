@@ -6,10 +6,13 @@ import pytest
 from support import python
 
 from ffd_lab.kernels.cpu.paths import environments
+from ffd_lab.kernels.cpu.target import PATH
 
 
 @pytest.mark.parametrize("path", ["portable", "avx2", "avx2+vnni", "avx512"])
 def test_the_kernel_tests_pass_on_another_path(path):
+    if path == PATH:
+        pytest.skip("the other tests run on this path")
     if not (target := environments().get(path)):
         pytest.skip(f"this processor cannot run {path}")
     code = "from ffd_lab.kernels.cpu.target import PATH; print(PATH)"
