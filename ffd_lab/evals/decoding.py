@@ -10,6 +10,7 @@ import torch
 from ffd_lab.config import Config
 from ffd_lab.hf import enable, models
 from ffd_lab.methods import Method
+from ffd_lab.reference import Reads
 
 DENSE = "dense"
 
@@ -25,7 +26,7 @@ def prefill(model: Any, prompt: Sequence[int], rules: Iterable[Method]) -> Any:
 @contextmanager
 def attending(model: Any, rule: Method | None) -> Iterator[dict[str, float]]:
     """Decode under a rule, or densely. Afterwards the dictionary has "kept" and "traffic"."""
-    read = {"kept": 1.0, "traffic": 1.0}
+    read = Reads(kept=1, dense=1, attended=1, tokens=1).shares()
     if rule is None:  # on a CPU these dense steps are faster than stock ones
         every_layer = range(model.config.get_text_config().num_hidden_layers)
         with enable(model, Config(), dense_layers=every_layer):
@@ -33,7 +34,7 @@ def attending(model: Any, rule: Method | None) -> Iterator[dict[str, float]]:
         return
     with enable(model, rule) as run:
         yield read
-    read.update(kept=run.kept_fraction, traffic=run.traffic)
+    read.update(run.reads.shares())
 
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:

@@ -113,7 +113,7 @@ class SparseAttention:
         layer.append(k[:, :, None], v[:, :, None], _first(real, layer.positions + 1))
         result = decode(q, layer.cache, delta=self.layers[index], scale=scale)
         if not _arrays.in_graph_capture(q):
-            self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, result._count)
+            self.usage.add(index, max(layer.cache.lengths), layer.cache.nbytes, lambda: result.reads)
         return result.output[:, None]
 
     def _check_layer(self, index: Any, layer: PackedLayer, real: Any, q: torch.Tensor) -> None:

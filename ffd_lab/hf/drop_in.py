@@ -23,6 +23,7 @@ from ffd_lab.kernels.store import Delta
 from ffd_lab.methods import Calibration
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike
+from ffd_lab.reference.reads import Reads, total
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -133,7 +134,7 @@ class Run:
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
         expected = self._attention.layers and not self._graphed
-        if self._restore() and expected and not any(r.offered for r in self._records):
+        if self._restore() and expected and self.reads.dense == self.reads.tail:
             warnings.warn(
                 "FFD was enabled, but no sparse step ran. That takes a cache (use_cache=True), a "
                 f"second new token, {self._attention.least_tokens} tokens of context, and a "
@@ -147,14 +148,19 @@ class Run:
         return GraphStep(self._model, cache, check_integer("tokens", tokens, low=1))
 
     @property
+    def reads(self) -> Reads:
+        """Every byte and token of all steps so far."""
+        return total(record.reads for record in self._records)
+
+    @property
     def kept_fraction(self) -> float:
-        """The share of sealed blocks that were read, over all steps. NaN before the first."""
-        return usage.kept_fraction(self._records)
+        """The share of all tokens that were attended. NaN before the first step."""
+        return self.reads.kept_fraction
 
     @property
     def traffic(self) -> float:
-        """Bytes read from sealed pages, as a share of what dense 16-bit steps read from them."""
-        return usage.traffic(self._records)
+        """All bytes that were read, as a share of what dense 16-bit steps read."""
+        return self.reads.traffic
 
     @property
     def cache_bytes(self) -> int:
@@ -166,7 +172,7 @@ class Run:
         import pandas as pd
 
         rows = [
-            (r.layer, r.step, r.tokens, usage.kept_fraction([r]), r.traffic, r.cache_bytes)
+            (r.layer, r.step, r.tokens, r.reads.kept_fraction, r.reads.traffic, r.cache_bytes)
             for r in self._records
         ]
         return pd.DataFrame(

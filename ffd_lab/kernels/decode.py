@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab._checks import check_deltas, check_scale
 from ffd_lab.config import Config
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.store import Step
-from ffd_lab.reference import traffic
+from ffd_lab.reference.reads import Reads, count_reads, total
 
 
 def decode(
@@ -63,22 +61,20 @@ class Result:
         return _arrays.like(self._expand()[0], self.output)
 
     @property
+    def reads(self) -> Reads:
+        """Every byte and token of the step, as sweeps and evaluations count them."""
+        (kept, lengths), dim = self._expand(), self.output.shape[-1]
+        return total(count_reads(kept[b], n, dim, self._config) for b, n in enumerate(lengths))
+
+    @property
     def kept_fraction(self) -> float:
         """The share of sealed blocks that were read. With no sealed page the step is dense: 1."""
-        kept, blocks, _ = self._count()
-        return kept / blocks if blocks else 1.0
+        return self.reads.sealed_kept_fraction
 
     @property
     def traffic(self) -> float:
         """Bytes read from sealed pages, as a share of a dense 16-bit step's. 1 with no pages."""
-        return self._count()[2]
+        return self.reads.sealed_traffic
 
     def __repr__(self) -> str:
         return f"Result(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f})"
-
-    def _count(self) -> tuple[int, int, float]:
-        """The blocks that were read, all sealed blocks, and the traffic."""
-        (kept, lengths), config = self._expand(), self._config
-        sealed = sum(length - length % config.page_size for length in lengths)
-        read, blocks = int(np.count_nonzero(kept)), kept.shape[1] * sealed // config.block_size
-        return read, blocks, traffic(read / blocks, config) if blocks else 1.0

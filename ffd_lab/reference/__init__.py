@@ -15,13 +15,15 @@ from ffd_lab.reference.quantize import (
     residual_keys,
     seal,
 )
+from ffd_lab.reference.reads import Reads, traffic
 from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, scan_noise, score, select
-from ffd_lab.reference.step import sparse_attention, traffic
+from ffd_lab.reference.step import sparse_attention
 from ffd_lab.reference.walk import Visit, walk
 
 __all__ = [
     "Explanation",
     "Pages",
+    "Reads",
     "Scores",
     "Visit",
     "attend",

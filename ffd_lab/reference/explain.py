@@ -11,7 +11,8 @@ from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
 from ffd_lab.reference.attention import grouped_inputs, softmax
 from ffd_lab.reference.quantize import seal
-from ffd_lab.reference.step import sparse_attention, traffic
+from ffd_lab.reference.reads import Reads, count_reads, total, traffic
+from ffd_lab.reference.step import sparse_attention
 
 _FREE_OF_DELTA = ("scan_block_scores", "exact_block_scores", "block_mass", "pseudo_max")
 

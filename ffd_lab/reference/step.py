@@ -1,4 +1,4 @@
-"""Attend the kept blocks, and count the bytes that this reads."""
+"""Attend the kept blocks."""
 
 import numpy as np
 
@@ -30,11 +30,3 @@ def compensation(skipped_scores: np.ndarray, v: np.ndarray, config: Config) -> P
     *heads, sealed, channels = v.shape
     pages = v.reshape(*heads, sealed // config.page_size, config.page_size, channels)
     return attend(skipped_scores, pages.mean(axis=-2).repeat(config.page_size, axis=-2))
-
-
-def traffic(kept_fraction: float, config: Config) -> float:
-    """Bytes read from sealed pages, as a share of what a dense 16-bit step reads from them."""
-    vectors_per_page = 1 + (config.quantizer == "centered") + config.compensate
-    scan_bits = config.bits + 16 * vectors_per_page / config.page_size
-    kept_bits = 16 + (0 if config.residual == "none" else 8)
-    return (scan_bits + kept_bits * kept_fraction) / 32

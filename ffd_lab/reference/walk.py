@@ -7,7 +7,7 @@ import numpy as np
 from ffd_lab._checks import check_integer
 from ffd_lab.reference.attention import Part
 from ffd_lab.reference.explain import Explanation
-from ffd_lab.reference.step import traffic
+from ffd_lab.reference.reads import traffic
 
 
 class Visit(NamedTuple):
