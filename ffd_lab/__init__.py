@@ -3,8 +3,9 @@
 Shapes everywhere: B sequences, Hq query heads, Hkv KV heads, G = Hq / Hkv, T tokens, D channels.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 from ffd_lab.config import Config
 
@@ -16,13 +17,6 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Config", "KVCache", "Result", "calibrate", "decode", "sweep"]
 
-_HOMES = {
-    "KVCache": "kernels.cache",
-    "Result": "kernels.decode",
-    "decode": "kernels.decode",
-    "calibrate": "sweeps",
-    "sweep": "sweeps",
-}
 _SUBMODULES = (
     "bench",
     "course",
@@ -38,17 +32,11 @@ _SUBMODULES = (
     "traces",
     "widgets",
 )
-
-
-def __getattr__(name: str) -> Any:
-    # Everything loads on first use, so that the import and the command's help are instant.
-    if name in _SUBMODULES:
-        return import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+_HOMES = {
+    "config": ["Config"],
+    "kernels.cache": ["KVCache"],
+    "kernels.decode": ["Result", "decode"],
+    "sweeps": ["calibrate", "sweep"],
+}
+# Everything loads on first use, so that the import and the command's help are instant.
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, _SUBMODULES, _HOMES)

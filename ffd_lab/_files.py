@@ -1,6 +1,5 @@
 """Reading users' text, and writing files whole or not at all."""
 
-import codecs
 import json
 import os
 import secrets
@@ -14,13 +13,6 @@ from ffd_lab._checks import check_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def read_text(path: PathLike, encoding: str | None = None, *, choice: bool = True) -> str:
     """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark.
@@ -30,7 +22,8 @@ def read_text(path: PathLike, encoding: str | None = None, *, choice: bool = Tru
     if (size := Path(path).stat().st_size) > 1 << 26:
         check_memory(f"reading {path}", 3 * size)
     data = Path(path).read_bytes()
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    marked = json.detect_encoding(data)
+    marked = "utf-8" if marked.endswith(("-le", "-be")) else marked  # those are guesses
     advice = (
         "Save it as UTF-8" + ", or name its encoding (such as cp1252 or utf-16-le)" * choice + "."
     )
@@ -56,6 +49,10 @@ def check_version(what: object, found: Any, newest: int) -> None:
             f"{what} has format version {found}, and this ffd_lab reads up to {newest}. "
             "Upgrade ffd_lab"
         )
+
+
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def check_writable(path: PathLike) -> Path:

@@ -2,63 +2,73 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ffd_lab._files import check_version, read_json_lines, write_text
+from ffd_lab._files import check_version, has_content, read_json_lines, write_text
 
-
-class Contents(NamedTuple):
-    header: dict[str, Any]
-    entries: list[dict[str, Any]]
-    clean: bool
+Entry: TypeAlias = dict[str, Any]
 
 
-def has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
+class Format(NamedTuple):
+    name: str
+    version: int
+    what: str  # in words
+    fields: set[str]  # that each entry has
+    key: Callable[[Entry], Hashable]
 
 
-def read(path: Path, kind: str, version: int, what: str, fields: set[str]) -> Contents:
-    """A file whose header names this `kind` and `version`, and whose entries have `fields`."""
-    data, lines = path.read_bytes(), []
-    whole = data.endswith(b"\n")
+class Journal:
+    """`entries` by their keys. With a path, they begin as the file's, and each new one goes there.
+
+    `stored` is the file's header, for the caller to check, or None if there was no file.
+    """
+
+    def __init__(self, kind: Format, path: Path | None) -> None:
+        self._kind, self._path, self._fit_to_append = kind, path, True
+        self.stored: Entry | None = None
+        self.entries: dict[Hashable, Entry] = {}
+        if path and has_content(path):
+            data = path.read_bytes()
+            self.stored, *entries = _read(path, data, kind)
+            clean = data.startswith(b'{"') and data.endswith(b"\n")  # UTF-8, and not cut short
+            self._fit_to_append = clean and self.stored["version"] == kind.version
+            self.entries = {kind.key(entry): entry for entry in entries}
+
+    def add(self, header: Entry, entry: Entry) -> None:
+        header = {"format": self._kind.name, "version": None, **header}
+        header["version"], self.entries[self._kind.key(entry)] = self._kind.version, entry
+        if self._path is None:
+            return
+        if not (self._fit_to_append and has_content(self._path)):
+            lines = [header, *self.entries.values()]
+            write_text(self._path, "".join(json.dumps(x) + "\n" for x in lines))
+            self._fit_to_append = True
+            return
+        with self._path.open("rb") as start:
+            if json.loads(start.readline()) != header:
+                raise ValueError(f"another run, with other settings, has begun {self._path}")
+        with self._path.open("ab") as file:
+            file.write(json.dumps(entry).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _read(path: Path, data: bytes, kind: Format) -> list[Entry]:
+    lines = []
     try:
         for line in read_json_lines(path):
             lines.append(line)
     except ValueError:
         # A kill can cut the last line short, and only that one.
-        if whole or not lines or len(lines) != sum(bool(x.strip()) for x in data.split(b"\n")) - 1:
+        others = sum(bool(x.strip()) for x in data.split(b"\n")) - 1
+        if data.endswith(b"\n") or not lines or len(lines) != others:
             raise
-    header = lines[0][1] if lines else {}
-    if header.get("format") != kind:
-        raise ValueError(f"{path} is not a file of ffd_lab's {what}")
-    check_version(path, header.get("version"), version)
+    if not lines or lines[0][1].get("format") != kind.name:
+        raise ValueError(f"{path} is not a file of ffd_lab's {kind.what}")
+    check_version(path, lines[0][1].get("version"), kind.version)
     for place, entry in lines[1:]:
-        if missing := fields - set(entry):
+        if missing := kind.fields - set(entry):
             raise ValueError(f"{place}, lacks {sorted(missing)}")
-    return Contents(header, [entry for _, entry in lines[1:]], whole and data.startswith(b'{"'))
-
-
-def mend(path: Path, contents: Contents) -> None:
-    """Make the file fit to append to: plain UTF-8, with no last line that was cut short."""
-    if not contents.clean:
-        _write(path, [contents.header, *contents.entries])
-
-
-def append(path: Path, header: dict[str, Any], entry: dict[str, Any]) -> None:
-    """Add to a file that has this header, or start it."""
-    if not has_content(path):
-        _write(path, [header, entry])
-        return
-    with path.open("rb") as start:
-        if json.loads(start.readline()) != header:
-            raise ValueError(f"another run, with other settings, has begun to write {path}")
-    with path.open("a", encoding="utf-8", newline="\n") as file:
-        file.write(json.dumps(entry) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    return [entry for _, entry in lines]

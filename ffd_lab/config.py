@@ -1,13 +1,15 @@
 """The settings of the method, and its presets."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from typing import Any, Literal, Self
 
 from ffd_lab._checks import check_choice, check_delta, check_integer
 
 PRESETS = ("centered", "lean", "paper", "released")
 _PSEUDO_MAXIMA = ("scan", "refined", "recent", "true")
+_FIRST_SETTINGS = {"delta", "bits", "quantizer", "residual", "page_size", "block_size"}
+_FIRST_SETTINGS |= {"pseudo_max", "sink_tokens", "keep_last_page", "compensate"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Config:
         sink_tokens: Blocks that hold any of the first this many tokens are always kept.
         keep_last_page: Whether the last sealed page is always kept.
         compensate: Whether skipped tokens count with their scan score and their page's mean value.
+        preset_name: The preset that made it, which names it in tables. It is not a setting.
     """
 
     delta: float = 5.0
@@ -41,8 +44,9 @@ class Config:
     sink_tokens: int = 0
     keep_last_page: bool = False
     compensate: bool = False
+    preset_name: InitVar[str | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, preset_name: str | None) -> None:
         page_size = _check_power_of_two("page_size", self.page_size)
         block_size = page_size if self.block_size is None else self.block_size
         checked = {
@@ -56,6 +60,7 @@ class Config:
             "sink_tokens": check_integer("sink_tokens", self.sink_tokens, low=0),
             "keep_last_page": check_choice("keep_last_page", self.keep_last_page, (False, True)),
             "compensate": check_choice("compensate", self.compensate, (False, True)),
+            "preset_name": check_choice("preset_name", preset_name, (None, *PRESETS)),
         }
         if block_size > page_size:
             raise ValueError(
@@ -67,7 +72,7 @@ class Config:
     @classmethod
     def paper(cls, delta: float = 5.0, **changes: Any) -> Self:
         """The authors' method as they describe it: a cut at exp(-delta)."""
-        return cls(delta, **changes)
+        return cls(delta, **({"preset_name": "paper"} | changes))
 
     @classmethod
     def released(cls, delta: float = 5.0, **changes: Any) -> Self:
@@ -75,7 +80,9 @@ class Config:
 
         `delta` is in bits here. The config holds it in nats, like every other.
         """
-        return cls(check_delta(delta) * math.log(2), **changes)
+        return cls.paper(
+            check_delta(delta) * math.log(2), **({"preset_name": "released"} | changes)
+        )
 
     @classmethod
     def centered(cls, delta: float = 5.0, **changes: Any) -> Self:
@@ -88,6 +95,7 @@ class Config:
             "pseudo_max": "refined",
             "sink_tokens": 16,
             "keep_last_page": True,
+            "preset_name": "centered",
         }
         return cls(delta, **(choices | changes))
 
@@ -101,6 +109,7 @@ class Config:
             "sink_tokens": 4,
             "keep_last_page": False,
             "compensate": True,
+            "preset_name": "lean",
         }
         return cls.centered(delta, **(choices | changes))
 
@@ -108,6 +117,16 @@ class Config:
     def preset(cls, name: str, delta: float = 5.0, **changes: Any) -> Self:
         """The preset called `name`, with `delta` in that preset's own unit."""
         return getattr(cls, check_choice("preset", name, PRESETS))(delta, **changes)
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return {item.name: getattr(config, item.name) for item in fields(config)}
+
+
+def without_later_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as files and digests hold them, so that a new field of `Config` changes neither."""
+    later = {x.name: x.default for x in fields(Config) if x.name not in _FIRST_SETTINGS}
+    return {name: x for name, x in settings.items() if name not in later or x != later[name]}
 
 
 def check_config(config: Any) -> Config:

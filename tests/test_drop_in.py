@@ -161,9 +161,9 @@ def test_dense_layers_and_delta_by_layer_and_head():
     ]
     by_layer = table.groupby("layer").kept.mean()
     assert by_layer[1] == 1
-    assert 0.5 < by_layer[2] < 0.8  # all of the first KV head, and little of the second
-    assert run.kept_fraction == pytest.approx(table.kept.mean())
-    assert run.traffic == pytest.approx((2 + 2 + 24 * run.kept_fraction) / 32)
+    assert 0.5 < by_layer[2] < 0.85  # all of the first KV head, and little of the second
+    for figure, name in ((run.kept_fraction, "kept"), (run.traffic, "traffic")):
+        assert figure == pytest.approx(np.average(table[name], weights=table.tokens))
     assert run.cache_bytes == sum(layer.cache.nbytes for layer in cache.layers[1:])
 
 

@@ -380,9 +380,10 @@ def test_the_commands(real_model, tmp_path, capsys):
 
 
 def test_two_runs_with_other_settings_cannot_share_a_file(tmp_path):
-    from ffd_lab.evals.journal import Journal
+    from ffd_lab._journal import Journal
+    from ffd_lab.evals.results import FORMAT, entry_of
 
-    first, second = (Journal(tmp_path / "a.jsonl", {"settings": name}) for name in "ab")
-    first.add(questions()[0], [])
+    first, second = (Journal(FORMAT, tmp_path / "a.jsonl") for _ in "ab")
+    first.add({"settings": "a"}, entry_of(questions()[0], []))
     with pytest.raises(ValueError, match="another run"):
-        second.add(questions()[1], [])
+        second.add({"settings": "b"}, entry_of(questions()[1], []))

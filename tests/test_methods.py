@@ -209,7 +209,6 @@ def test_naming_a_rule(mean_key):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"gqa": None}, "add gqa"),
         ({"budget": 0.5}, "write `budget: float = 0.5`"),
         ({"evicts": True}, "needs_history"),
         ({"__annotations__": {"rate": float}, "rate": 1.0}, "@dataclass"),

@@ -86,17 +86,19 @@ def test_the_grid(mean_key):
     assert set(sweep({"a": TRACE, "b": TRACE}, {"x": "lean:1"}).trace) == {"a", "b"}
 
 
-def test_scores_are_computed_once_unless_the_scan_reads_the_knob(mean_key):
+def test_scores_are_computed_once_only_for_a_rule_that_allows_it(mean_key):
     calls = []
 
     @dataclass
     class Counting(mean_key):
+        shared_scan = True
+
         def scan(self, head):
             calls.append(1)
             return super().scan(head)
 
     @dataclass
-    class AllInScan(mean_key):
+    class AllInScan(Counting):
         def scan(self, head):
             scan = super().scan(head)
             return scan._replace(notes=super().select(head, scan))

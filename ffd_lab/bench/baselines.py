@@ -83,10 +83,10 @@ def flashinfer(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Tensor]:
 
 def forms(backend: str) -> dict[str, Form]:
     """The forms to race against a back end, by name."""
-    plain: dict[str, Form] = {"sdpa_rows": sdpa_rows, "sdpa_gqa": sdpa_gqa, "matmul": matmul}
+    everywhere: dict[str, Form] = {"sdpa_rows": sdpa_rows, "sdpa_gqa": sdpa_gqa, "matmul": matmul}
     if backend != "triton":
-        return plain | {"sdpa_split": sdpa_split}
-    found = plain | {f"triton_split_{n}": partial(triton_split, n) for n in (2, 4, 8)}
+        return everywhere | {"sdpa_split": sdpa_split}
+    found = everywhere | {f"triton_split_{n}": partial(triton_split, n) for n in (2, 4, 8)}
     for name in ("CUDNN", "FLASH", "EFFICIENT"):
         for form in (sdpa_rows, sdpa_gqa):
             chosen = getattr(SDPBackend, f"{name}_ATTENTION")

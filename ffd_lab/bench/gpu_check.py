@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -96,8 +95,8 @@ def tune(bench: speed.Bench, workload: workloads.Workload, log: Log) -> None:
     shape, expected = store.shape(q.shape[1] // k.shape[1]), decode(q, cache).output
 
     def launched(launch: tuning.Launch) -> torch.Tensor:
-        with patch.object(tuning, "launch_for", lambda *_: launch):
-            return decode(q, cache).output
+        store.launch = launch
+        return decode(q, cache).output
 
     launches = tuning.candidates(shape, store.dtype)[: None if q.is_cuda else 2]
     for launch in launches:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ffd_lab import _arrays
 from ffd_lab._checks import check_choice, check_integer, check_integers, check_memory, check_number
+from ffd_lab._files import PathLike
 from ffd_lab.bench import machine, workloads
 from ffd_lab.bench.clock import Clock, Contender, CpuClock, GpuClock, NoClock, race
 from ffd_lab.bench.rivals import Rivals
@@ -19,6 +20,8 @@ from ffd_lab.config import Config, check_config
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.decode import decode
 from ffd_lab.reference.explain import relative_error
+from ffd_lab.reference.reads import Reads
+from ffd_lab.tables.csv_file import saving
 from ffd_lab.traces import Trace
 
 
@@ -32,16 +35,19 @@ def run(
     config: Config | None = None,
     backend: str = "auto",
     rounds: int = 15,
+    output: PathLike | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Time every combination on synthetic data, and each layer of `trace` if one is given.
 
     `config` is `centered` by default. `backend` is "cpu", "triton", or "auto" for Triton if there
-    is a GPU. Pass `tokens=()` for the trace alone. Returns a row for each case.
+    is a GPU. Pass `tokens=()` for the trace alone. Returns a row for each case, and writes the
+    table to `output` after each.
     """
     cases = plan(tokens, kept, batch, shapes, trace)
     config = Config.centered() if config is None else check_config(config)
-    return pd.DataFrame(list(Bench(resolve(backend), config, rounds).rows(cases, progress)))
+    rows = Bench(resolve(backend), config, rounds).rows(cases, progress)
+    return pd.DataFrame(list(saving(rows, output)))
 
 
 def resolve(backend: str) -> str:
@@ -129,7 +135,7 @@ class Bench:
         finalists = self._rivals.finalists(workload, screened, batch)
         ours, *dense = race(self.clock, [ffd, *finalists.values()], self.rounds)
         best = int(np.argmin(np.median(dense, axis=1)))
-        ms, bytes_read = np.median(ours), _bytes_read(cache, result.kept_fraction)
+        ms, bytes_read = np.median(ours), _bytes_read(result.reads, min(4, workload.v.itemsize))
         output = _arrays.to_numpy(result.output).astype(np.float64)
         return {
             **workload.columns(),
@@ -171,15 +177,10 @@ class Bench:
         return sum(self.clock.seconds(lambda: cache.append(k, v))[1] for _ in range(count)) / count
 
 
-def _bytes_read(cache: KVCache, kept_fraction: float) -> int:
-    """What the method reads: all codes and statistics, kept residuals and values, and the tail."""
-    store, page_size = cache._store, cache.config.page_size
-    assert store is not None
-    sealed = store.kv_heads * sum(length // page_size * page_size for length in cache.lengths)
-    token_bytes = (
-        store.page_shapes()["residual"][-1] + store.channels * _arrays.FLOATS[store.dtype].itemsize
-    )
-    return round(cache.nbytes - (1 - kept_fraction) * sealed * token_bytes)
+def _bytes_read(reads: Reads, value_bytes: int) -> int:
+    """All codes and statistics, kept residuals and values, and the tail, in the cache's dtype."""
+    at_16_bits = (reads.dense * reads.kept_fraction + reads.tail) / 2  # values, and the tail's keys
+    return round(reads.scan + reads.kept + reads.tail + at_16_bits * (value_bytes / 2 - 1))
 
 
 def _spread(name: str, times: np.ndarray) -> dict[str, float]:

@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 
 from ffd_lab._checks import check_integer
 from ffd_lab.bench import machine
-from ffd_lab.config import Config, check_config
-from ffd_lab.methods import Calibration
+from ffd_lab.config import Config
+from ffd_lab.methods.registry import MethodLike, get
 
 _CONTENDERS = ("stock", "preallocated", "ffd")
 
@@ -25,7 +25,7 @@ def generation(
     *,
     tokens: int = 8192,
     new_tokens: int = 128,
-    config: Config | Calibration | None = None,
+    config: MethodLike | None = None,
     rounds: int = 3,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -37,8 +37,9 @@ def generation(
     """
     from ffd_lab.hf import enable, models
 
-    if not isinstance(config, Calibration):
-        config = Config.centered() if config is None else check_config(config)
+    config = get(Config.centered() if config is None else config)
+    if config.kernel_config is None:
+        raise ValueError(f"{config.name} has no kernel, so its speed says nothing")
     models.check_model(model)
     models.check_window(model, check_integer("tokens", tokens, low=4))
     start = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2)
@@ -59,9 +60,8 @@ def generation(
         )
         with enable(model, config) if name == "ffd" else nullcontext() as handle:
             steps[name].append(_step_seconds(model, ids, start, cache))
-        kept = handle.kept_fraction if handle else 1.0  # the last turn is FFD's
+        kept = handle.reads.sealed_kept_fraction if handle else 1.0  # the last turn is FFD's
     rates = {name: new_tokens / np.sum(times, axis=1) for name, times in steps.items()}
-    described = config.report().split("\n")[0] if isinstance(config, Calibration) else repr(config)
     where = machine.describe("triton" if model.device.type == "cuda" else "cpu")
     return pd.DataFrame(
         {
@@ -73,7 +73,7 @@ def generation(
             "first_step_ms": np.median(np.array(times)[:, 0]) * 1e3,
             "later_step_ms": np.median(np.array(times)[:, 1:]) * 1e3,
             "kept": kept if name == "ffd" else 1.0,
-            **{"tokens": tokens, "new_tokens": new_tokens, "config": described},
+            **{"tokens": tokens, "new_tokens": new_tokens, "config": config._spelled()},
             **models.describe(model),
             **where,
         }

@@ -3,38 +3,24 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import ffd_lab
-from ffd_lab.cli import (
-    bench,
-    bench_generate,
-    calibrate,
-    capture,
-    convert,
-    cpu_check,
-    doctor,
-    eval,
-    figures,
-    gpu_check,
-    gpu_report,
-    notebooks,
-    sweep,
-)
 
 _COMMANDS = (
-    doctor,
-    notebooks,
-    capture,
-    convert,
-    sweep,
-    calibrate,
-    eval,
-    figures,
-    bench,
-    bench_generate,
-    cpu_check,
-    gpu_report,
-    gpu_check,
+    "doctor",
+    "notebooks",
+    "capture",
+    "convert",
+    "sweep",
+    "calibrate",
+    "eval",
+    "figures",
+    "bench",
+    "bench-generate",
+    "cpu-check",
+    "gpu-report",
+    "gpu-check",
 )
 
 
@@ -46,8 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=ffd_lab.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2].replace("_", "-")
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name.replace('-', '_')}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

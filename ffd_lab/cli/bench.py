@@ -1,7 +1,6 @@
 """Time FFD beside the fastest dense attention."""
 
 import argparse
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +11,30 @@ from ffd_lab.cli.options import check_table_output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tokens", type=shared.length, nargs="+", help="such as 4K 1M; default: 128K")
-    add("--kept", type=float, nargs="+", default=[0.05], help="shares of blocks; default: 0.05")
-    add("--batch", type=int, nargs="+", default=[1], help="default: 1")
-    add(
-        "--shapes", nargs="+", default=["llama-8b"], help="llama-8b (default), smollm2, one-kv-head"
-    )
+    add("--kept", type=float, nargs="+", help="shares of blocks; default: 0.05")
+    add("--batch", type=int, nargs="+", help="default: 1")
+    add("--shapes", nargs="+", help="llama-8b (default), smollm2, one-kv-head")
     add("--trace", help="time a trace file, or 'example'; synthetic data too if --tokens is given")
     shared.add_config(parser)
-    add("--backend", choices=("auto", "cpu", "triton"), default="auto")
-    add("--rounds", type=int, default=15, help="timed calls of each contender; default: 15")
+    add("--backend", choices=("auto", "cpu", "triton"))
+    add("--rounds", type=int, help="timed calls of each contender; default: 15")
     add("-o", "--output", type=Path, help="write the full table as CSV")
 
 
 def run(options: argparse.Namespace) -> None:
     config = shared.config(options)
     check_table_output(options.output)
-    from ffd_lab import traces
-    from ffd_lab.bench import speed
+    from ffd_lab import bench, traces
 
-    trace = None
+    chosen = shared.given(options, "tokens", "kept", "batch", "shapes", "backend", "rounds")
     if options.trace:
         trace = traces.example() if options.trace == "example" else traces.load(options.trace)
-    tokens = options.tokens or ([] if trace else [131072])
-    cases = speed.plan(tokens, options.kept, options.batch, options.shapes, trace)
-    bench = speed.Bench(speed.resolve(options.backend), config, options.rounds)
-    report(bench.rows(cases, progress=True), options.output)
+        chosen = {"tokens": (), "trace": trace} | chosen
+    report(bench.run(config=config, output=options.output, **chosen))
 
 
-def report(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
-    """Save the rows, and print their main columns."""
-    import pandas as pd
-
-    table = pd.DataFrame(list(shared.saving(rows, output)))
+def report(table: Any) -> None:
+    """Print a benchmark's main columns."""
     first = table.iloc[0]
     print(f"{first['hardware']}, {first['threads']} threads; {first['versions']}")
     shown = ["data", "shape", "layer", "tokens", "batch", "kept", "error", "ffd_ms", "dense_ms"]

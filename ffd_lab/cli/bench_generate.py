@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("text", type=Path, help="a text file, of at least --tokens")
     add("--tokens", type=shared.length, help="of prompt and new tokens; default: 8K")
-    add("--new-tokens", type=int, default=128, help="default: 128")
+    add("--new-tokens", type=int, help="default: 128")
     shared.add_config(parser)
     add("--calibration", type=Path, help="a calibration's file, in place of the preset and δ")
-    add("--rounds", type=int, default=3, help="runs of each contender, in turns; default: 3")
+    add("--rounds", type=int, help="runs of each contender, in turns; default: 3")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
     add("-o", "--output", type=Path, help="write the table as CSV")
 
@@ -30,13 +30,13 @@ def run(options: argparse.Namespace) -> None:
     from ffd_lab.hf import models
 
     if options.tokens is None:
-        options.tokens = models.within_window(8192, options.model, options.revision)
+        options.tokens = min(8192, models.window_of(options.model, options.revision))
     if options.calibration:
         if config != Config.centered():
             raise ValueError("a calibration has its own settings: leave out --preset and --delta")
         config = methods.Calibration.load(options.calibration)
     model, tokenizer = models.load(options.model, options.revision, options.dtype)
-    sizes = {"tokens": options.tokens, "new_tokens": options.new_tokens, "rounds": options.rounds}
+    sizes = shared.given(options, "tokens", "new_tokens", "rounds")
     table = bench.generation(model, tokenizer, text, config=config, **sizes)
     if options.output:
         tables.write(table, options.output)

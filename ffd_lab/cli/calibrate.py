@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import length
+from ffd_lab.cli.options import given, length
 from ffd_lab.config import PRESETS, Config
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--held-out", type=Path, help="a text file to check on; default: the text's second half")
     add("--preset", choices=PRESETS, default="centered", help="default: centered")
     add("--max-tokens", type=length, help="of each text; default: the model's window, up to 8K")
-    add("--steps", type=int, default=32, help="decode steps to look at; default: 32")
+    add("--steps", type=int, help="decode steps to look at; default: 32")
     add("--jobs", type=int, help="processes; default: all cores")
     add("--revision", help="the model's branch or commit")
     add("--encoding", help="the text files'; default: UTF-8, or what a file is marked as")
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
         read_text(options.text, options.encoding),
         config=Config.preset(options.preset),
         held_out=held_out,
-        **{name: getattr(options, name) for name in same},
+        **given(options, *same),
     )
     found.save(output)
     print(found.report())

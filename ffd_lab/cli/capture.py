@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import check_trace_output, length
+from ffd_lab.cli.options import check_trace_output, given, length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, help="the trace file to write")
     add("--layers", type=int, nargs="+", help="default: all that attend to the whole text")
     steps = parser.add_mutually_exclusive_group().add_argument
-    steps("--steps", type=int, default=8, help="record this many last tokens' queries; default: 8")
+    steps("--steps", type=int, help="record this many last tokens' queries; default: 8")
     steps("--positions", type=int, nargs="+", help="record the queries of these tokens instead")
-    add("--generate", type=int, default=0, help="add this many tokens by greedy decoding")
+    add("--generate", type=int, help="add this many tokens by greedy decoding")
     add("--max-tokens", type=length, help="cut the text to this length first")
-    add("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
+    add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16")
     add("--history", action="store_true", help="also record accumulated attention, for H2O")
     add("--revision", help="the model's branch or commit")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
@@ -33,16 +33,8 @@ def run(options: argparse.Namespace) -> None:
     check_trace_output(options.output)
     from ffd_lab import hf
 
-    trace = hf.capture(
-        options.model,
-        text,
-        revision=options.revision,
-        layers=options.layers,
-        steps=options.positions or options.steps,
-        generate=options.generate,
-        max_tokens=options.max_tokens,
-        dtype=options.dtype,
-        history=options.history,
-    )
+    options.steps = options.positions or options.steps
+    names = ("revision", "layers", "steps", "generate", "max_tokens", "dtype", "history")
+    trace = hf.capture(options.model, text, **given(options, *names))
     trace.save(options.output)
     print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

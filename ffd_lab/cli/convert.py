@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ffd_lab.cli.options import check_trace_output
+from ffd_lab.cli.options import check_trace_output, given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
 
     check_trace_output(options.output)
     names = ("layout", "query_layout", "sequence", "scale", "steps")
-    trace = traces.from_file(options.arrays, **{name: getattr(options, name) for name in names})
+    trace = traces.from_file(options.arrays, **given(options, *names))
     trace.save(options.output)
     q, k, _, _ = trace.layer(trace.layers[0])
     print(f"{options.output}: {trace}, Hq={q.shape[1]}, Hkv={len(k)}, D={k.shape[2]}")

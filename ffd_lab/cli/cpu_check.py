@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ffd_lab._checks import check_integer, check_memory
-from ffd_lab.cli.options import check_table_output, length, saving
+from ffd_lab._checks import check_integer
+from ffd_lab.cli.options import check_table_output, length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     tokens = check_integer("tokens", options.tokens, low=4096)
-    check_memory("cpu-check", 45_000 * tokens + 4e9)
     check_table_output(options.output)
     from ffd_lab.bench import cpu_check
+    from ffd_lab.tables.csv_file import saving
 
     rows = cpu_check.run(tokens, check_integer("rounds", options.rounds, low=1))
     for row in saving(rows, options.output):

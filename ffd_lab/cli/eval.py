@@ -1,21 +1,16 @@
 """Measure a model's accuracy with FFD beside dense attention."""
 
 import argparse
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ffd_lab
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import (
-    add_model,
-    add_rules,
-    check_table_output,
-    cluster,
-    length,
-    load_rules,
-    setting,
-)
+from ffd_lab.cli import options as shared
+from ffd_lab.cli.options import given, length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command = suites.add_parser(
             name, help=description, description=description, allow_abbrev=False
         )
-        add_model(command)
-        add_rules(command)
+        shared.add_model(command)
+        shared.add_rules(command)
         add = command.add_argument
         add(
             "--settings",
@@ -51,35 +46,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tasks", nargs="+", help="default: the 11 that need no download")
     add("--tokens", type=length, help="of prompt and answer; default: 4K")
     add("--samples", type=int, help="for each task; default: 10, or all of --folder")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, help="default: 0")
     add("--essays", help="a text file, RULER's JSON of essays, or 'hub'; default: bundled prose")
-    add("--squad", default="hub", help="for qa_1: dev-v2.0.json; default: the hub")
-    add(
-        "--hotpotqa",
-        default="hub",
-        help="for qa_2: hotpot_dev_distractor_v1.json; default: the hub",
-    )
+    add("--squad", help="for qa_1: dev-v2.0.json; default: the hub")
+    add("--hotpotqa", help="for qa_2: hotpot_dev_distractor_v1.json; default: the hub")
     add("--folder", type=Path, help="read samples that RULER's own generator wrote instead")
 
     add = suite("needles", "one needle, at each depth and length")
     add("--tokens", type=length, nargs="+", help="default: 1K 2K 4K")
-    add("--depths", type=float, nargs="+", default=[0, 0.25, 0.5, 0.75, 1], help="from 0 to 1")
-    add("--samples", type=int, default=1, help="for each cell; default: 1")
-    add("--seed", type=int, default=0)
+    add("--depths", type=float, nargs="+", help="from 0 to 1")
+    add("--samples", type=int, help="for each cell; default: 1")
+    add("--seed", type=int, help="default: 0")
     add("--essays", help="as for ruler")
 
     add = suite("longbench", "LongBench's English and code tasks")
     add("--tasks", nargs="+", help="default: all 16")
     add("--tokens", type=length, help="cut prompts to this, with the answer; default: the window")
     add("--samples", type=int, help="the first so many of each task; default: all")
-    add("--folder", default="hub", help="a folder of TASK.jsonl; default: the hub")
+    add("--folder", help="a folder of TASK.jsonl; default: the hub")
     add("--prompts", type=Path, help="LongBench's dataset2prompt.json; default: this project's own")
 
 
 def run(options: argparse.Namespace) -> None:
-    load_rules(options.rules)
-    settings = {text: setting(text) for text in options.settings}
-    check_table_output(options.summary)
+    shared.load_rules(options.rules)
+    if bare := [x for x in options.settings if ":" not in x and not x.endswith(".json")]:
+        raise ValueError(f"a setting must be PRESET:DELTA or RULE:VALUE, got {bare[0]!r}")
+    settings = {text: ffd_lab.methods.get(text) for text in options.settings}
+    shared.check_table_output(options.summary)
     if options.output and check_writable(options.output).resolve() == (
         options.summary and options.summary.resolve()
     ):
@@ -91,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
     tokenizer = models.load_tokenizer(options.model, options.revision)
     samples = _samples(options, tokenizer)
     load = partial(_load, options.model, options.revision, options.dtype)
-    with cluster(options.scheduler) as client:
+    with shared.cluster(options.scheduler) as client:
         table = evals.run(load, tokenizer, samples, settings, output=options.output, client=client)
     summary = evals.summary(table)
     if options.summary:
@@ -113,43 +106,42 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
     from ffd_lab import evals
     from ffd_lab.hf import models
 
-    def given(*names: str) -> dict[str, Any]:
-        return {
-            name: getattr(options, name) for name in names if getattr(options, name) is not None
-        }
-
     def fitting(tokens: int) -> int:
-        return models.within_window(tokens, options.model, options.revision)
+        return int(min(tokens, models.window_of(options.model, options.revision)))
 
     if options.suite == "fidelity":
         if options.tokens is None:
             options.tokens = fitting(6144 + options.steps) - options.steps
         texts = [(path.name, read_text(path, options.encoding)) for path in options.texts]
         return [
-            evals.fidelity(tokenizer, text, name=name, **given("tokens", "steps"))[0]
+            evals.fidelity(tokenizer, text, name=name, **given(options, "tokens", "steps"))[0]
             for name, text in texts
         ]
     chat = not options.no_chat
     if options.suite == "needles":
         options.tokens = options.tokens or sorted({fitting(n) for n in (1024, 2048, 4096)})
         return evals.needle_grid(
-            tokenizer, chat=chat, **given("tokens", "depths", "samples", "seed", "essays")
+            tokenizer, chat=chat, **given(options, "tokens", "depths", "samples", "seed", "essays")
         )
     if options.suite == "longbench":
         if options.tokens is None:
             options.tokens = models.window_of(options.model, options.revision)
+        if options.tokens == math.inf:
+            raise ValueError(f"{options.model} does not state its window: give --tokens")
         return evals.longbench(
-            tokenizer, chat=chat, **given("tasks", "tokens", "samples", "folder", "prompts")
+            tokenizer,
+            chat=chat,
+            **given(options, "tasks", "tokens", "samples", "folder", "prompts"),
         )
     if options.folder:
         if options.tokens or options.essays:
             raise ValueError(
                 "--tokens and --essays do not apply to the finished samples of --folder"
             )
-        return evals.ruler_files(tokenizer, **given("folder", "tasks", "samples"))
+        return evals.ruler_files(tokenizer, **given(options, "folder", "tasks", "samples"))
     options.tokens = fitting(4096) if options.tokens is None else options.tokens
     return evals.ruler(
         tokenizer,
         chat=chat,
-        **given("tasks", "tokens", "samples", "seed", "essays", "squad", "hotpotqa"),
+        **given(options, "tasks", "tokens", "samples", "seed", "essays", "squad", "hotpotqa"),
     )

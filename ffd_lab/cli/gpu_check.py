@@ -19,9 +19,11 @@ def run(options: argparse.Namespace) -> None:
     require("gpu-check", "triton", "torch", "triton")
     check_table_output(options.output)
     seconds = 60 * check_number("minutes", options.minutes, 0)
+    import pandas as pd
     import torch
 
     from ffd_lab.bench import gpu_check
+    from ffd_lab.tables.csv_file import saving
 
     if torch.cuda.is_available() == options.rehearse:
         raise ValueError(
@@ -29,4 +31,5 @@ def run(options: argparse.Namespace) -> None:
             if options.rehearse
             else "torch finds no GPU. --rehearse runs the same steps in the interpreter, untimed"
         )
-    report(gpu_check.run(seconds, lambda line: print(line, flush=True)), options.output)
+    rows = gpu_check.run(seconds, lambda line: print(line, flush=True))
+    report(pd.DataFrame(list(saving(rows, options.output))))

@@ -3,13 +3,12 @@
 import argparse
 import runpy
 import traceback
-from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from ffd_lab._checks import require
-from ffd_lab._files import check_writable
+from ffd_lab._files import check_writable, has_content
 from ffd_lab.config import PRESETS, Config
 
 
@@ -19,17 +18,9 @@ def length(text: str) -> int:
     return int(text) if unit is None else int(text[:-1]) * unit
 
 
-def setting(text: str) -> Any:
-    """A rule with a value for its knob, such as centered:5, or a calibration's file."""
-    from ffd_lab import methods
-    from ffd_lab.methods.ffd import FFD
-
-    if ":" not in text and not text.endswith(".json"):
-        raise ValueError(
-            f"a setting must be PRESET:DELTA or RULE:VALUE, such as centered:5, got {text!r}"
-        )
-    method = methods.get(text)
-    return method.config if type(method) is FFD else method
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The options that were typed. The others keep the defaults of the function that is called."""
+    return {name: x for name in names if (x := getattr(options, name)) is not None}
 
 
 def add_rules(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +69,7 @@ def config(options: argparse.Namespace) -> Config:
 
 def check_table_output(path: Path | None) -> None:
     """A table may replace an earlier table, and nothing else."""
-    if path and check_writable(path).exists() and path.stat().st_size:
+    if path and has_content(check_writable(path)):
         with path.open("rb") as file:
             if b"format_version" not in file.readline(1 << 16):
                 raise ValueError(
@@ -88,24 +79,10 @@ def check_table_output(path: Path | None) -> None:
 
 def check_trace_output(path: Path) -> None:
     """A trace may replace an earlier trace, and nothing else."""
-    if check_writable(path).exists() and path.stat().st_size:
+    if has_content(check_writable(path)):
         from ffd_lab import traces
 
         try:
             traces.load(path)
         except ValueError:
             raise ValueError(f"{path} exists and is not a trace: choose another name") from None
-
-
-def saving(rows: Iterable[dict[str, Any]], output: Path | None) -> Iterator[dict[str, Any]]:
-    """Pass rows on, and write the table after each, so that an interruption loses none."""
-    import pandas as pd
-
-    from ffd_lab import tables
-
-    done = []
-    for row in rows:
-        done.append(row)
-        if output:
-            tables.write(pd.DataFrame(done), output)
-        yield row

@@ -1,6 +1,7 @@
 """Compare selection rules on traces, over a grid of settings."""
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -44,28 +45,22 @@ def run(options: argparse.Namespace) -> None:
     load_rules(options.rules)
     from ffd_lab import sweeps
     from ffd_lab._checks import check_number
-    from ffd_lab.sweeps.runner import quietly
+    from ffd_lab.sweeps.runner import FailedPoints
 
     errors = [check_number("--errors", level, 1e-12) for level in options.errors]
     methods, shared = _methods(options), ("layers", "heads", "steps", "by", "output", "jobs")
     arguments: Any = {name: getattr(options, name) for name in shared} | _settings(options, methods)
-    with cluster(options.scheduler) as client:
-        table = quietly(options.traces, methods, client=client, **arguments)
+    with (
+        cluster(options.scheduler) as client,
+        warnings.catch_warnings(action="ignore", category=FailedPoints),
+    ):
+        table = sweeps.sweep(options.traces, methods, client=client, **arguments)
     points = sweeps.summary(table)
     good, failed = points[points.failure.isna()], points[points.failure.notna()]
     style: Any = {"float_format": "{:.3f}".format, "na_rep": "-"}
     if len(good):
-        shown = [
-            "method",
-            "variant",
-            "knob",
-            "value",
-            "kept",
-            "traffic",
-            "mass",
-            "error",
-            "error_p95",
-        ]
+        shown = ["method", "variant", "knob", "value", "kept", "traffic", "mass", "error"]
+        shown.append("error_p95")
         print(good[shown].to_string(index=False, max_rows=40, **style))
         print("\nTraffic at equal error")
         print(sweeps.traffic_at(table, errors, by=["method", "variant"]).to_string(**style))
@@ -91,7 +86,8 @@ def _methods(options: argparse.Namespace) -> list[str]:
 
 
 def _settings(options: argparse.Namespace, names: list[str]) -> dict[str, list[Any]]:
-    from ffd_lab.methods.registry import get, parse_value
+    from ffd_lab.methods.registry import get
+    from ffd_lab.methods.spelling import parse_value
 
     typed = {name: getattr(options, name) for name in _COMMON if getattr(options, name)}
     usual = {key: x for name in names for key, x in get(name).settings().items()}

@@ -6,8 +6,8 @@ require(
     "ffd_lab.evals", "hf", "torch", "transformers", "scipy", "wonderwords", "rouge", "rapidfuzz"
 )
 
-from ffd_lab.evals.journal import load  # noqa: E402
 from ffd_lab.evals.long_bench import LONGBENCH_TASKS, longbench  # noqa: E402
+from ffd_lab.evals.results import load  # noqa: E402
 from ffd_lab.evals.ruler_suite import RULER_TASKS, needle_grid, ruler, ruler_files  # noqa: E402
 from ffd_lab.evals.runner import run  # noqa: E402
 from ffd_lab.evals.samples import Sample, fidelity  # noqa: E402

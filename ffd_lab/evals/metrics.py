@@ -61,8 +61,8 @@ def class_match(prediction: str, answer: str, classes: Sequence[str]) -> float:
 
 
 def _words(text: str) -> list[str]:
-    plain = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(?:the|an?)\b", " ", plain).split()
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(?:the|an?)\b", " ", bare).split()
 
 
 METRICS: dict[str, Callable[[str, str], float]] = {

@@ -1,8 +1,8 @@
 """Run samples under dense attention and under each sparse setting, from one shared prefill."""
 
+import json
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict
 from typing import Any
 from zlib import crc32
 
@@ -12,12 +12,11 @@ from tqdm.auto import tqdm
 
 import ffd_lab
 from ffd_lab import methods
-from ffd_lab._files import PathLike
+from ffd_lab._files import PathLike, check_writable
 from ffd_lab._workers import check_workers, completed
-from ffd_lab.config import Config
-from ffd_lab.evals import metrics
+from ffd_lab.config import Config, settings_of, without_later_defaults
+from ffd_lab.evals import metrics, results
 from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, prefill
-from ffd_lab.evals.journal import Journal
 from ffd_lab.evals.samples import Sample
 from ffd_lab.evals.sharing import borrowed, sharing
 from ffd_lab.hf import models
@@ -47,19 +46,23 @@ def run(
     check_workers(None, client)
     rules, samples = _check_settings(settings), _check_samples(samples)
     described = {
-        name: asdict(given) if isinstance(given, Config) else identify(rules[name])
+        name: without_later_defaults(settings_of(given))
+        if isinstance(given, Config)
+        else identify(rules[name])
         for name, given in settings.items()
     }
     with sharing(model, client) as shared:
         ((_, header),) = completed(_describe, [(0, (shared, samples))], client=client)
-        journal = Journal(output, header | {"settings": described, "ffd_lab": ffd_lab.__version__})
-        waiting = [i for i, sample in enumerate(samples) if not journal.has(sample)]
+        header |= json.loads(json.dumps({"settings": described, "ffd_lab": ffd_lab.__version__}))
+        journal = results.resume(check_writable(output) if output else None, header, samples)
+        header, keys = journal.stored or header, [(x.task, x.index) for x in samples]
+        waiting = [i for i, key in enumerate(keys) if key not in journal.entries]
         tasks = ((i, (shared, tokenizer, samples[i], rules)) for i in waiting)
         bar: Any = {"initial": len(samples) - len(waiting), "disable": not progress}
-        results = completed(_run_sample, tasks, client=client)
-        for i, rows in tqdm(results, "eval", len(samples), unit="sample", **bar):
-            journal.add(samples[i], rows)
-    return journal.table(samples)
+        done = completed(_run_sample, tasks, client=client)
+        for i, rows in tqdm(done, "eval", len(samples), unit="sample", **bar):
+            journal.add(header, results.entry_of(samples[i], rows))
+    return results.table_of(header, [journal.entries[key] for key in keys])
 
 
 def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:

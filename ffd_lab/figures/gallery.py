@@ -56,7 +56,8 @@ def scan_scores(
     steps: dict[str, Explanation] | None = None, head: int | None = None, *, style: str = "icml"
 ) -> StyledFigure:
     """Scan against exact scores, a panel for each named step."""
-    head = HEAD * (steps is None) if head is None else head
+    if head is None:
+        head = 0 if steps else HEAD
     steps = steps or {name: example_step(name) for name in ("paper", "centered")}
     options: Any = {"columns": len(steps), "sharex": True, "sharey": True, "squeeze": False}
     with canvas(style, aspect=0.58, **options) as (figure, axes):
@@ -163,7 +164,9 @@ def _name_the_hardware(figure: StyledFigure, table: pd.DataFrame) -> None:
 
 
 def _chosen(step: Explanation | None, head: int | None) -> tuple[Explanation, int]:
-    return step or example_step(), HEAD * (step is None) if head is None else head
+    if head is None:
+        head = 0 if step else HEAD
+    return step or example_step(), head
 
 
 def _tall(style: str, aspect: float) -> float:

@@ -1,41 +1,29 @@
 """Switch a loaded model to FFD, and back."""
 
-import math
 import warnings
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
-from transformers.cache_utils import Cache, DynamicCache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.cache_utils import DynamicCache
 
 from ffd_lab import methods
 from ffd_lab._checks import check_deltas, check_integer, check_integers
 from ffd_lab.config import Config
-from ffd_lab.hf import models, usage
+from ffd_lab.hf import hooks, models, usage
 from ffd_lab.hf.attention import SparseAttention
 from ffd_lab.hf.graph import GraphStep
+from ffd_lab.hf.kernels import KernelAttention
 from ffd_lab.hf.rules import RuleAttention
-from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.store import Delta
 from ffd_lab.methods import Calibration
-from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike
 from ffd_lab.reference.reads import Reads, total
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NAME = "ffd_lab"
 _enabled: WeakSet[Any] = WeakSet()
-# transformers does not give the attention function the cache, so a hook on the model binds it.
-_attention: ContextVar[Any] = ContextVar("attention", default=sdpa_attention_forward)
-_predicting: ContextVar[int] = ContextVar("predicting", default=1)
-models.register_attention(
-    _NAME, lambda *arguments, **options: _attention.get()(*arguments, **options)
-)
 
 
 def enable(
@@ -67,7 +55,7 @@ def enable(
         )
     if getattr(sizes, "num_kv_shared_layers", None):
         raise ValueError("this model has layers that share keys and values, which is not supported")
-    longest = getattr(sizes, "max_position_embeddings", None) or math.inf
+    longest = models.window(sizes)
     count, heads = sizes.num_hidden_layers, sizes.num_attention_heads
     sparse = set(range(count))
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
@@ -77,14 +65,12 @@ def enable(
             raise ValueError("a calibration has its own δ: leave delta out, or change its shift")
         sparse = _calibrated_layers(method, model, sparse)
         delta = {layer: method.deltas(layer, heads) for layer in sparse}
-    elif type(method) is not FFD:
+    if (settings := method.kernel_config) is None:
         if delta is not None or backend != "auto":
             raise ValueError(f"delta and backend apply to FFD's kernels, and not to {method.name}")
         return Run(model, RuleAttention(method, sparse, longest))
-    settings = config if isinstance(config, Config) else method.config
-    KVCache(settings, backend)  # checks both
     deltas = _deltas(settings.delta if delta is None else delta, settings, count, heads)
-    return Run(model, SparseAttention(settings, backend, {i: deltas[i] for i in sparse}, longest))
+    return Run(model, KernelAttention(settings, backend, {i: deltas[i] for i in sparse}, longest))
 
 
 def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -> set[int]:
@@ -105,31 +91,12 @@ def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -
 
 
 class Run:
-    """The handle that `enable` returns. Its figures cover the layers that decoded sparsely.
+    """The handle that `enable` returns. Its figures cover the layers that decoded sparsely."""
 
-    For FFD's kernels they are of the sealed pages, and for any other rule of all tokens.
-    """
-
-    def __init__(self, model: Any, attention: SparseAttention | RuleAttention) -> None:
-        self._model, self._attention = model, attention
-        self._original = {"": model.config._attn_implementation} | {
-            name: getattr(model.config, name)._attn_implementation
-            for name in model.config.sub_configs
-            if getattr(model.config, name, None) is not None
-        }
-        model.set_attn_implementation(_NAME)
+    def __init__(self, model: Any, attention: SparseAttention) -> None:
+        self._model, self._attention, self._graphed = model, attention, False
+        self._detach: Callable[[], None] | None = hooks.attach(model, attention, self._cache_for)
         _enabled.add(model)
-        decoders = {model.base_model, model.get_decoder()}  # models differ in which they call
-
-        def bind(module: Any, arguments: tuple, options: dict[str, Any]) -> None:
-            if module in decoders:  # a deep copy of the model has this hook too, and stays dense
-                self._bind(module, arguments, options)
-
-        self._hooks = [model.register_forward_pre_hook(_note_logits, with_kwargs=True)]
-        for decoder in decoders:
-            self._hooks.append(decoder.register_forward_pre_hook(bind, with_kwargs=True))
-            self._hooks.append(decoder.register_forward_hook(_unbind, always_call=True))
-        self._graphed = False
 
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
@@ -196,17 +163,13 @@ class Run:
 
     def _restore(self) -> bool:
         """Whether there was anything to restore."""
-        hooks, self._hooks = self._hooks, []
-        for hook in hooks:
-            hook.remove()
-        if hooks:
+        detach, self._detach = self._detach, None
+        if detach:
+            detach()
             _enabled.discard(self._model)
-            original = self._original
-            self._model.set_attn_implementation(original if len(original) > 1 else original[""])
-        return bool(hooks)
+        return detach is not None
 
-    def _bind(self, decoder: Any, arguments: tuple, options: dict[str, Any]) -> None:
-        cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
+    def _cache_for(self, decoder: Any, cache: Any, options: dict[str, Any]) -> Any:
         if (
             cache is None
             and self._attention.needs_history
@@ -217,17 +180,7 @@ class Run:
         if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
             kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
             raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")
-        _attention.set(partial(self._attention, cache, _predicting.get()))
-
-
-def _unbind(*_: Any) -> None:
-    _attention.set(sdpa_attention_forward)
-    _predicting.set(1)
-
-
-def _note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:
-    wanted = options.get("logits_to_keep")
-    _predicting.set(wanted if isinstance(wanted, int) else 1)
+        return cache
 
 
 def _deltas(delta: Any, config: Config, layers: int, heads: int) -> dict[int, Delta]:

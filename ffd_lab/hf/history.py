@@ -10,15 +10,15 @@ _ROWS = 64  # queries at a time, so that their weights stay small
 
 
 def received(
-    q: torch.Tensor, k: torch.Tensor, scale: float | None, real: torch.Tensor | None = None
+    q: torch.Tensor, k: torch.Tensor, scale: float, real: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Causal attention weights, summed over queries and over each group: float32 [Hkv, T].
 
     q [Hq, n, D] belongs to the last n tokens of k [Hkv, T, D]. Padding, where `real` [T] is false,
     neither gives nor receives.
     """
-    (kv_heads, tokens, dim), keys = k.shape, k.float().mT
-    groups = q.float().unflatten(0, (kv_heads, -1)) * (dim**-0.5 if scale is None else scale)
+    (kv_heads, tokens, _), keys = k.shape, k.float().mT
+    groups = q.float().unflatten(0, (kv_heads, -1)) * scale
     total, position = keys.new_zeros(kv_heads, tokens), torch.arange(tokens, device=k.device)
     for start in range(0, q.shape[1], _ROWS):
         rows = groups[:, :, start : start + _ROWS]
@@ -54,20 +54,17 @@ class HistoryLayer(DynamicLayer):
         layer.received = np.pad(layer.received, ((0, 0), (0, 0), (0, layer.keys.shape[2] - past)))
         return layer
 
-    def extend(self, q: torch.Tensor, k: torch.Tensor, scale: float | None, real: Any) -> None:
+    def extend(self, q: torch.Tensor, k: torch.Tensor, scale: float, real: Any) -> None:
         """Add the dense attention of q [B, Hq, n, D], the last tokens of k [B, Hkv, T, D]."""
         for b in range(len(q) if q.shape[2] else 0):
             weights = received(q[b], k[b], scale, None if real is None else real[b])
             self.received[b, :, : k.shape[2]] += weights.numpy(force=True)
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        super().reorder_cache(beam_idx)
-        self.received = self.received[beam_idx.numpy(force=True)]
-
     def batch_select_indices(self, indices: Any) -> None:
-        super().batch_select_indices(indices)
-        self.received = self.received[torch.as_tensor(indices).numpy(force=True)]
+        super().batch_select_indices(indices := torch.as_tensor(indices).cpu())
+        self.received = self.received[indices.numpy()]
+
+    reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        super().batch_repeat_interleave(repeats)
-        self.received = self.received.repeat(repeats, axis=0)
+        self.batch_select_indices(torch.arange(len(self.keys)).repeat_interleave(repeats))

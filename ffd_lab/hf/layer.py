@@ -93,8 +93,7 @@ class PackedLayer(CacheLayerMixin):
         if self.real is not None:
             self.real = self.real[chosen.to(self.real.device)]
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+    reorder_cache = batch_select_indices
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self.cache.lengths)).repeat_interleave(repeats))

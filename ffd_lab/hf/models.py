@@ -1,8 +1,8 @@
 """Loading a model, and what differs between models and between versions of transformers."""
 
 import inspect
+import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 # Arguments of an attention function that do not change what it computes.
 _HARMLESS = {
@@ -52,17 +51,13 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
     return _from_pretrained(transformers.AutoTokenizer, name, revision)
 
 
-def window_of(name: str, revision: str | None = None) -> int:
-    config = _from_pretrained(transformers.AutoConfig, name, revision).get_text_config()
-    if not hasattr(config, "max_position_embeddings"):
-        raise ValueError(f"{name} does not state its window: give the number of tokens")
-    return config.max_position_embeddings
+def window_of(name: str, revision: str | None = None) -> float:
+    """The most tokens that a model takes: infinite if it does not say."""
+    return window(_from_pretrained(transformers.AutoConfig, name, revision))
 
 
-def within_window(tokens: int, name: str, revision: str | None = None) -> int:
-    """A default length, cut to the model's window if it states one."""
-    config = _from_pretrained(transformers.AutoConfig, name, revision).get_text_config()
-    return min(tokens, getattr(config, "max_position_embeddings", None) or tokens)
+def window(config: Any) -> float:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
 def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
@@ -92,15 +87,14 @@ def check_model(model: Any) -> None:
 
 
 def check_window(model: Any, tokens: int) -> None:
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if window is not None and tokens > window:
+    if tokens > (most := window(model.config)):
         raise ValueError(
-            f"{tokens:,} tokens are past the model's window of {window:,}: ask for fewer with "
+            f"{tokens:,} tokens are past the model's window of {most:,}: ask for fewer with "
             "tokens or max_tokens (--tokens, --max-tokens)"
         )
 
 
-def check_plain_attention(module: Any, options: dict[str, Any]) -> None:
+def check_softmax_attention(module: Any, options: dict[str, Any]) -> None:
     """Refuse any argument of the attention function that plain causal softmax would ignore."""
     for name, value in options.items():
         unused = (
@@ -118,16 +112,6 @@ def rope_follows_length(model: Any) -> bool:
     """Whether RoPE's frequencies depend on the length of the sequence."""
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
     return "longrope" in rope or "dynamic" in rope
-
-
-def register_attention(name: str, function: Callable[..., Any]) -> None:
-    def attention(
-        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
-    ) -> Any:
-        return function(module, query, key, value, attention_mask, **options)
-
-    transformers.AttentionInterface.register(name, attention)
-    AttentionMaskInterface.register(name, sdpa_mask)  # else a padded batch gets no mask at all
 
 
 def cache_argument(model: Any) -> str:

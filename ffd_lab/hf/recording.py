@@ -1,22 +1,19 @@
 """Record a trace from a model's own attention calls."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ffd_lab import traces
-from ffd_lab._checks import check_choice, check_integer, check_integers, check_memory
-from ffd_lab.hf import models
+from ffd_lab._checks import check_choice, check_integer, check_integers
+from ffd_lab.hf import hooks, models
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
 
-_NAME = "ffd_lab_capture"
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
 
 
@@ -63,7 +60,6 @@ def capture(
     else:
         positions = list(range(length)[-check_integer("steps", steps, low=1) :])
 
-    _check_room(model, layers, length, len(positions), getattr(torch, dtype).itemsize, history)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     _run(model, ids, recorder, progress)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
@@ -81,24 +77,6 @@ def capture(
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info={"source": "model", **models.describe(model), "settings": settings},
-    )
-
-
-def _check_room(
-    model: Any, layers: Sequence[int] | None, length: int, steps: int, itemsize: int, history: bool
-) -> None:
-    sizes = model.config.get_text_config()
-    heads, count = sizes.num_attention_heads, sizes.num_hidden_layers
-    kv_heads = getattr(sizes, "num_key_value_heads", None) or heads
-    dim = getattr(sizes, "head_dim", None) or sizes.hidden_size // heads
-    per_layer = (2 * length * kv_heads + steps * heads) * dim * itemsize
-    per_layer += history * 4 * (steps + 1) * kv_heads * length
-    cache = (
-        count * 2 * length * kv_heads * dim * model.dtype.itemsize * (model.device.type == "cpu")
-    )
-    recorded = len(layers or range(count))
-    check_memory(
-        f"a trace of {recorded} layers and {length:,} tokens", recorded * per_layer + cache
     )
 
 
@@ -120,51 +98,36 @@ class _Recorder:
         self.v: dict[int, torch.Tensor] = {}
         self.scale: dict[int, float] = {}
         self.wants_history = wants_history
-        self.history: dict[
-            int, torch.Tensor
-        ] = {}  # [steps + 1, Hkv, T]; the last is the sum so far
+        self.history: dict[int, torch.Tensor] = {}  # [steps + 1, Hkv, T], last the sum so far
 
-    def __call__(
-        self,
-        module: Any,
-        q: Any,
-        k: Any,
-        v: Any,
-        mask: Any,
-        scaling: float | None = None,
-        **options: Any,
-    ) -> Any:
-        models.check_plain_attention(module, options)
-        output, _ = sdpa_attention_forward(module, q, k, v, mask, scaling=scaling, **options)
-        layer, stop = module.layer_idx, self.start + q.shape[2]
+    def __call__(self, call: hooks.Call) -> torch.Tensor:
+        self._record(call)
+        return call.dense()
+
+    def _record(self, call: hooks.Call) -> None:
+        layer, q, k, v, stop = call.layer, call.q, call.k, call.v, self.start + call.q.shape[2]
         if self.layers is not None and layer not in self.layers:
-            return output, None
-        if (window := options.get("sliding_window")) and window < self.length:
+            return
+        if (window := call.options.get("sliding_window")) and window < self.length:
             if self.layers is None:
-                return output, None
+                return
             raise ValueError(
                 f"layer {layer} has a sliding window of {window}, so FFD does not apply"
             )
         if layer not in self.k:
-            self.q[layer], self.scale[layer] = (
-                [],
-                q.shape[3] ** -0.5 if scaling is None else scaling,
-            )
+            self.q[layer], self.scale[layer] = [], call.scale
             for store, x in ((self.k, k), (self.v, v)):
                 store[layer] = torch.empty((x.shape[1], self.length, x.shape[3]), dtype=self.dtype)
         self.k[layer][:, self.start : stop] = k[0, :, -q.shape[2] :]
         self.v[layer][:, self.start : stop] = v[0, :, -q.shape[2] :]
         for position in self.positions:
             if self.start <= position < stop:
-                _check_sees_all(
-                    layer, module, mask, position - self.start, position + 1, k.shape[2] == stop
-                )
+                _check_sees_all(call, position - self.start, position + 1, k.shape[2] == stop)
                 self.q[layer].append(
                     q[0, :, position - self.start].to("cpu", self.dtype, copy=True)
                 )
         if self.wants_history and self.start <= self.positions[-1]:
             self._add_history(layer, q[0], k[0])
-        return output, None
 
     def _add_history(self, layer: int, q: torch.Tensor, k: torch.Tensor) -> None:
         """Add queries q [Hq, n, D] to the sum, and note it just before each step's own query."""
@@ -179,39 +142,27 @@ class _Recorder:
                 sums[steps[last]] = sums[-1]
 
 
-def _check_sees_all(
-    layer: int, module: Any, mask: Any, row: int, seen: int, all_keys: bool
-) -> None:
+def _check_sees_all(call: hooks.Call, row: int, seen: int, all_keys: bool) -> None:
     """A trace stands for plain causal attention. Some models say otherwise only in their mask."""
-    if mask is None:
-        plain = getattr(module, "is_causal", True)
+    if (mask := call.mask) is None:
+        causal = getattr(call.module, "is_causal", True)
     else:
         line = mask[0, :, row]
-        plain = mask.dtype == torch.bool and line[:, :seen].all() and not line[:, seen:].any()
-    if not (plain and all_keys):
+        causal = mask.dtype == torch.bool and line[:, :seen].all() and not line[:, seen:].any()
+    if not (causal and all_keys):
         raise ValueError(
-            f"layer {layer} is not plain causal attention over the whole text (a window, chunks "
-            "or a bias): choose other layers"
+            f"layer {call.layer} is not plain causal attention over the whole text (a window, "
+            "chunks or a bias): choose other layers"
         )
-
-
-_recorder: ContextVar[_Recorder] = ContextVar("recorder")
-models.register_attention(
-    _NAME, lambda *arguments, **options: _recorder.get()(*arguments, **options)
-)
 
 
 @torch.inference_mode()
 def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> None:
     """Feed all of `ids`, which gains the generated tokens."""
     chunk = _chunk(model, len(ids), recorder.length)
-    original, token = model.config._attn_implementation, _recorder.set(recorder)
-    cache, bar = (
-        None,
-        tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress),
-    )
+    bar = tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress)
+    cache, detach = None, hooks.attach(model, recorder)
     try:
-        model.set_attn_implementation(_NAME)
         while recorder.start < recorder.length:
             piece = ids[recorder.start : recorder.start + chunk]
             logits, cache = models.feed(model, torch.tensor([piece]), cache)
@@ -221,8 +172,7 @@ def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> Non
                 ids.append(int(logits.argmax()))
     finally:
         bar.close()
-        model.set_attn_implementation(original)
-        _recorder.reset(token)
+        detach()
 
 
 def _chunk(model: Any, prompt: int, length: int) -> int:

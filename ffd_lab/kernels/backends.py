@@ -1,6 +1,7 @@
 """The back ends: what each can do, and which one `auto` picks."""
 
 import warnings
+from dataclasses import fields
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -16,23 +17,31 @@ _STORES = {
     "cpu": ("cpu.store", "CpuStore"),
     "triton": ("gpu.store", "TritonStore"),
 }
-_LARGEST_PAGE = {"cpu": 1024, "triton": 256}
+# What a kernel supports, or None for any value. A setting that is not here must be its default.
+_BOTH = dict.fromkeys(("delta", "block_size", "sink_tokens", "keep_last_page", "compensate"))
+_BOTH |= {"bits": (1, 2, 4), "quantizer": ("symmetric", "centered")}
+_BOTH |= {"residual": ("fp8", "int8", "none"), "pseudo_max": ("scan", "refined", "recent")}
+_SUPPORTED = {
+    "cpu": _BOTH | {"page_size": (16, 32, 64, 128, 256, 512, 1024)},
+    "triton": _BOTH | {"page_size": (16, 32, 64, 128, 256)},
+}
 _LARGEST_TRITON_HEAD = 256
 
 
 def missing_setting(backend: str, config: Config, head_dim: int = 1) -> str | None:
     """The first setting that a back end lacks, in words."""
-    if backend not in _LARGEST_PAGE:
+    if backend not in _SUPPORTED:
         return None
-    if config.pseudo_max == "true":
-        return "pseudo_max='true'"
+    for item in fields(config):
+        value, known = (
+            getattr(config, item.name),
+            _SUPPORTED[backend].get(item.name, [item.default]),
+        )
+        if known is not None and value not in known:
+            return f"{item.name}={value!r} (it takes {', '.join(map(repr, known))})"
     if config.pseudo_max != "scan" and not (config.sink_tokens or config.keep_last_page):
         # Every block could then fall short, and only a second pass could find the best one.
         return f"pseudo_max={config.pseudo_max!r} with neither sink_tokens nor keep_last_page"
-    if config.bits == 8:
-        return "bits=8"
-    if not 16 <= config.page_size <= _LARGEST_PAGE[backend]:
-        return f"page_size={config.page_size} (it takes 16 to {_LARGEST_PAGE[backend]})"
     if backend == "triton" and head_dim > _LARGEST_TRITON_HEAD:
         return f"a head size D={head_dim} (it takes up to {_LARGEST_TRITON_HEAD})"
     return None

@@ -9,8 +9,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from ffd_lab.config import Config
 from ffd_lab.methods.blocks import attend_blocks, block_sizes
-from ffd_lab.methods.identity import plain
+from ffd_lab.methods.identity import as_cell
+from ffd_lab.methods.spelling import spell
 
 BUDGETS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
 DELTAS = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 12.0, 14.0, 17.0)
@@ -57,14 +59,17 @@ class Head:
     ) -> np.ndarray:
         """`function(k, v, *arguments)` of the full blocks, k and v [blocks, size, D].
 
-        It must give a row for each block from that block alone. A sweep then calls it only once
-        for all steps, as a cache would. A short last block is left out.
+        It must give a row for each block from that block alone. A sweep then gives it each block
+        only once, as a cache would. A short last block is left out.
         """
         count, key = len(self.k) // size, (function, size, arguments)
         known = self._summaries.get(key)
         if known is None or len(known) < count:
-            k, v = (x[: count * size].reshape(count, size, x.shape[1]) for x in (self.k, self.v))
-            known = self._summaries[key] = function(k, v, *arguments)
+            done = 0 if known is None else len(known)
+            shape = (count - done, size, self.k.shape[1])
+            k, v = (x[done * size : count * size].reshape(shape) for x in (self.k, self.v))
+            new = function(k, v, *arguments)
+            known = self._summaries[key] = np.concatenate([known, new]) if done else new
             known.flags.writeable = False
         return known[:count]
 
@@ -97,26 +102,29 @@ class Attended(NamedTuple):
 class Method(ABC):
     """A selection rule: a dataclass of its settings, with `scan` and `select`.
 
-    Its first setting is its *knob*, which trades bytes for error. If only `select` and `nbytes`
-    read the knob, a sweep scans once for all its values.
+    Its first setting is its *knob*, which trades bytes for error.
 
     Class attributes:
         name: What tables and legends call it. By default the class's name.
-        gqa: How the query heads of a group come to one selection, in words.
+        gqa: How the query heads of a group come to one selection, in words, for the reader.
         values: The knob's usual range. It may be left out for `budget`, `delta` and `p`.
         needs_history: Whether the rule reads `head.history`.
         evicts: Whether a skipped token is gone for good. Its history is then -inf.
+        shared_scan: Whether `scan` and `attend` ignore the knob, so that a sweep may call them
+            once for all its values. A subclass must say so again.
     """
 
     name: str
-    gqa: ClassVar[str]
+    gqa: ClassVar[str] = ""
     values: ClassVar[Sequence[float]] = ()
     needs_history: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
+    shared_scan: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):  # an inherited name would mix two rules in one curve
             cls.name = cls.__name__
+        cls.shared_scan = vars(cls).get("shared_scan", False)
 
     @abstractmethod
     def scan(self, head: Head) -> Scan:
@@ -139,6 +147,11 @@ class Method(ABC):
     def knob(self) -> str:
         return next(iter(self.settings()))
 
+    @property
+    def kernel_config(self) -> Config | None:
+        """The settings with which the kernels run this rule, or None if they cannot."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """Each setting by name, the knob first."""
         this: Any = self
@@ -151,8 +164,11 @@ class Method(ABC):
         return {
             name: x
             for name, x in list(self.settings().items())[1:]
-            if plain(x) != plain(usual[name])
+            if as_cell(x) != as_cell(usual[name])
         }
+
+    def _spelled(self) -> str:
+        return spell(self.name, self.settings()[self.knob], self.variant())
 
     def replace(self, **changes: Any) -> Self:
         """The same rule with other settings."""
@@ -166,6 +182,12 @@ class Method(ABC):
         """The knob's values in a sweep that names none."""
         by_name = {"budget": BUDGETS, "delta": DELTAS, "p": MASSES}
         return tuple(self.values) or by_name.get(self.knob) or [self.settings()[self.knob]]
+
+    def warn_if_other(self, model: str | None) -> None:  # noqa: B027
+        """A rule that was fitted to one model says so when it meets another."""
+
+    def _stored_settings(self) -> dict[str, Any]:
+        return self.settings()
 
     def _replace(self, changes: dict[str, Any]) -> Self:
         this: Any = self

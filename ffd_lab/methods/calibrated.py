@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 from zlib import crc32
@@ -13,9 +13,11 @@ import numpy as np
 
 from ffd_lab._checks import check_deltas, check_integer, check_number
 from ffd_lab._files import PathLike, check_version, read_json, write_text
-from ffd_lab.config import Config, check_config
-from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.ffd import FFD, within
+from ffd_lab.config import Config, check_config, settings_of, without_later_defaults
+from ffd_lab.methods.base import Head, Scan
+from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.presets import Preset
+from ffd_lab.methods.spelling import assignments
 
 VERSION = 1
 _FORMAT = "ffd_lab.calibration"
@@ -23,7 +25,7 @@ _ALL = 1e9  # JSON has no infinity
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration(Method):
+class Calibration(FFD):
     """What `calibrate` gives. `hf.enable`, `evals.run` and `sweep` take it in place of a config.
 
     Attributes:
@@ -34,11 +36,11 @@ class Calibration(Method):
     """
 
     shift: float = 0.0
-    config: Config
+    config: Config = field()
     delta: Mapping[int, Sequence[float]] = field(repr=False)
     info: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    gqa = FFD.gqa
+    shared_scan = True
     values = (-2.0, -1.0, 0.0, 1.0, 2.0)
 
     def __post_init__(self) -> None:
@@ -81,18 +83,13 @@ class Calibration(Method):
             )
         return tuple(max(0.0, delta + self.shift) for delta in self.delta[layer])
 
-    def scan(self, head: Head) -> Scan:
-        return self._rule.scan(head)
+    @property
+    def kernel_config(self) -> Config:
+        return self.config
 
-    def select(self, head: Head, scan: Scan) -> np.ndarray:
+    def threshold(self, head: Head, scan: Scan) -> np.ndarray:
         deltas = np.reshape(self.deltas(head.layer, head.kv_heads * len(head.q)), (-1, len(head.q)))
-        return within(scan.notes.shortfall, deltas[head.index, :, None])
-
-    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
-        return self._rule.nbytes(head, scan, kept)
-
-    def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
-        return self._rule.attend(head, scan, kept)
+        return scan.pseudo_max - deltas[head.index]
 
     def warn_if_other(self, model: str | None) -> None:
         fitted = self.info.get("model")
@@ -103,7 +100,7 @@ class Calibration(Method):
 
     def report(self) -> str:
         """What was reached, in words."""
-        lines = [", ".join([self.name, *(f"{name}={x}" for name, x in self.variant().items())])]
+        lines = [", ".join([self.name, *assignments(self.variant())])]
         for text in ("fitted", "held_out"):
             if reached := self._facts().get(text):
                 figures = ", ".join(f"{name} {x:.4g}" for name, x in reached.items())
@@ -114,8 +111,8 @@ class Calibration(Method):
         """Write a JSON file, whole or not at all, with a line for each layer."""
         if not os.fspath(path).endswith(".json"):
             raise ValueError(f"a calibration's file name must end in .json, got {path}")
-        settings = {name: x for name, x in asdict(self.config).items() if name != "delta"}
-        head = {"format": _FORMAT, "version": VERSION, "info": self._facts(), "config": settings}
+        head = {"format": _FORMAT, "version": VERSION, "info": self._facts()}
+        head["config"] = _stored(self.config)
         head["checksum"] = self._checksum()
         rows = [
             f'    "{layer}": {json.dumps([min(x, _ALL) for x in self.deltas(layer, len(each))])}'
@@ -136,8 +133,8 @@ class Calibration(Method):
             _check_names(
                 "the file", stored, {"format", "version", "config", "delta"}, {"info", "checksum"}
             )
-            names = {item.name for item in fields(Config)} - {"delta"}
-            _check_names("config", stored["config"], names, set())
+            known = set(settings_of(Config())) - {"delta"}
+            _check_names("config", stored["config"], set(_stored(Config())), known)
             layers = stored["delta"]
             if not isinstance(layers, dict) or not all(x.isdecimal() for x in layers):
                 raise ValueError("delta must map layer numbers to lists")
@@ -155,7 +152,7 @@ class Calibration(Method):
             [min(x, _ALL) for x in self.deltas(n, len(each))]
             for n, each in sorted(self.delta.items())
         ]
-        return crc32(json.dumps([list(asdict(self.config).values())[1:], deltas]).encode())
+        return crc32(json.dumps([list(_stored(self.config).values()), deltas]).encode())
 
     def _facts(self, changed: bool = False) -> dict[str, Any]:
         """`info`, less what a shift or an edit makes untrue."""
@@ -163,8 +160,12 @@ class Calibration(Method):
         return {name: x for name, x in self.info.items() if name not in untrue}
 
     @cached_property
-    def _rule(self) -> FFD:
-        return FFD.from_config(self.config)
+    def _rule(self) -> Preset:
+        return Preset.of(self.config)
+
+
+def _stored(config: Config) -> dict[str, Any]:
+    return {k: x for k, x in without_later_defaults(settings_of(config)).items() if k != "delta"}
 
 
 def _check_names(what: str, found: Any, needed: set[str], optional: set[str]) -> None:

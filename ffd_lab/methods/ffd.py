@@ -1,8 +1,7 @@
 """FFD as one rule among others. It gives what the reference gives, for many δ at once."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,122 +10,72 @@ from ffd_lab.config import Config
 from ffd_lab.methods.base import Attended, Head, Method, Scan
 from ffd_lab.methods.blocks import attend_blocks, block_max, block_sum
 from ffd_lab.reference.attention import Part
+from ffd_lab.reference.reads import Bits, Reads, count_reads
 from ffd_lab.reference.selection import always_kept
 
 
 class Notes(NamedTuple):
     scores: reference.Scores
-    shortfall: np.ndarray  # [G, blocks]: the δ at which a head keeps a block; -inf if it must
-    refined: np.ndarray  # bool [sealed blocks]: those whose residuals the pseudo-max has read
+    always: np.ndarray  # bool [blocks]: the ends of the text, and the tail
 
 
-@dataclass(frozen=True)
 class FFD(Method):
-    """A preset, with `delta` in the preset's own unit and `changes` to its `Config`."""
+    """The method on the settings in `config`."""
 
-    delta: float = 5.0
-    preset: str = "centered"
-    changes: dict[str, Any] = field(default_factory=dict)
-
+    config: Config = Config.centered()
     gqa = "a block that reaches the threshold of any head is kept for all"
 
-    def __post_init__(self) -> None:
-        self.config  # noqa: B018  # checks the settings
-
-    @classmethod
-    def from_config(cls, config: Config) -> Self:
-        """As the nearest preset whose δ is in nats."""
-        changes = {name: _changes(name, config) for name in ("paper", "centered", "lean")}
-        preset = min(changes, key=lambda name: len(changes[name]))
-        return cls(config.delta, preset, changes[preset])
-
-    @cached_property
-    def config(self) -> Config:
-        return Config.preset(self.preset, self.delta, **self.changes)
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.preset
-
-    def settings(self) -> dict[str, Any]:
-        return vars(self.config) | {"delta": float(self.delta)}
-
-    def variant(self) -> dict[str, Any]:
-        return _changes(self.preset, self.config)
-
     def scan(self, head: Head) -> Scan:
-        config = self.config
-        sealed = len(head.k) - len(head.k) % config.page_size
-        keys = head.summary(stored_keys, config.page_size, storage(config))
-        products = (head.q @ keys.mT).transpose(1, 2, 0, 3)
-        coarse, residual = products.reshape(2, len(head.q), sealed)
-        scores = reference.Scores(coarse, coarse + residual, head.exact[:, sealed:])
-        return self._scan_of(head, scores, scores.scan, reference.traffic(0, config))
-
-    def _scan_of(
-        self, head: Head, scores: reference.Scores, judged_by: np.ndarray, traffic: float
-    ) -> Scan:
-        """Sealed tokens are `judged_by` [G, S], which took this share of their dense bytes."""
-        config, (tokens, dim), sealed = self.config, head.k.shape, judged_by.shape[1]
-        size, page, blocks = config.block_size, config.page_size, sealed // config.block_size
+        scores, judged_by = self._scores(head)
+        config, sealed = self.config, judged_by.shape[1]
+        by_block = block_max(np.hstack([judged_by, scores.tail]), config.block_size)
+        always = np.ones(by_block.shape[1], bool)
+        always[: sealed // config.block_size] = always_kept(sealed // config.block_size, config)
         pseudo_max = reference.pseudo_max(scores, config) if sealed else head.exact.max(axis=-1)
-        by_block = block_max(np.hstack([judged_by, scores.tail]), size)
-        shortfall = pseudo_max[:, None] - by_block
-        shortfall[:, :blocks][:, always_kept(blocks, config)] = shortfall[:, blocks:] = -np.inf
-        refined = np.zeros(blocks, bool)
-        # The true maximum is an ablation, and pays only what the refined one does.
-        refined[: page // size] = config.pseudo_max in ("refined", "true")
-        refined[-(page // size) :] = config.pseudo_max != "scan"
-        nbytes = 4 * dim * (sealed * traffic + tokens - sealed)
-        return Scan(by_block, nbytes, size, pseudo_max, Notes(scores, shortfall, refined))
+        nbytes = self._count(head, np.zeros_like(always)).nbytes
+        return Scan(by_block, nbytes, config.block_size, pseudo_max, Notes(scores, always))
+
+    def threshold(self, head: Head, scan: Scan) -> np.ndarray:
+        """The score that a block must reach, for each query head: [G]."""
+        return np.subtract(scan.pseudo_max, self.config.delta)  # type: ignore[arg-type]
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return within(scan.notes.shortfall, self.config.delta)
+        margin = (scan.scores - self.threshold(head, scan)[:, None]).max(axis=0)
+        kept = (margin >= 0) | scan.notes.always
+        return kept if kept.any() else margin == margin.max()  # softmax needs one token
 
     def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
-        sealed = kept[: len(scan.notes.refined)]
-        refined = np.count_nonzero(sealed | scan.notes.refined) * self._refining_bytes()
-        numbers = scan.block_size * head.k.shape[1]
-        return scan.nbytes + numbers * (2 * np.count_nonzero(sealed) + refined)
-
-    def _refining_bytes(self) -> float:
-        """For each number of a key."""
-        return float(self.config.residual != "none")
+        return self._count(head, kept).nbytes
 
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
-        scores, config = scan.notes.scores, self.config
-        read = attend_blocks(
-            np.hstack([scores.refined, scores.tail]), head.v, kept, scan.block_size
-        )
+        scores, config, size = scan.notes.scores, self.config, scan.block_size
+        read = attend_blocks(np.hstack([scores.refined, scores.tail]), head.v, kept, size)
         if not config.compensate:
             return Attended(*read)
         means = head.summary(_mean_values, config.page_size)
-        skipped = _compensation(scores.scan, means, kept, scan.block_size)
+        skipped = _compensation(scores.scan, means, kept, size)
         whole = reference.merge([read, skipped])
         return Attended(*whole, np.exp(skipped.lse - whole.lse))
 
-    def _replace(self, changes: dict[str, Any]) -> Self:
-        others = {name: x for name, x in changes.items() if name != "delta"}
-        return replace(self, delta=changes.get("delta", self.delta), changes=self.changes | others)
+    def _scores(self, head: Head) -> tuple[reference.Scores, np.ndarray]:
+        """All scores, and those [G, S] by which the sealed tokens are judged."""
+        keys = head.summary(stored_keys, self.config.page_size, storage(self.config))
+        sealed = len(keys) * self.config.page_size
+        coarse, residual = (head.q @ keys.mT).transpose(1, 2, 0, 3).reshape(2, len(head.q), sealed)
+        return reference.Scores(coarse, coarse + residual, head.exact[:, sealed:]), coarse
 
+    def _bits(self, head_dim: int) -> Bits:
+        return Bits.of(self.config)
 
-def within(shortfall: np.ndarray, delta: float | np.ndarray) -> np.ndarray:
-    """The blocks that some head keeps, or else the nearest: [G, blocks], δ [G, 1] -> [blocks]."""
-    excess = (shortfall - delta).min(axis=0)
-    return excess <= max(0, excess.min())
-
-
-def _changes(preset: str, config: Config) -> dict[str, Any]:
-    usual = vars(Config.preset(preset, page_size=config.page_size)) | {
-        "page_size": Config.page_size
-    }
-    return {name: x for name, x in vars(config).items() if name != "delta" and x != usual[name]}
+    def _count(self, head: Head, kept: np.ndarray) -> Reads:
+        tokens, dim = head.k.shape
+        return count_reads(kept, tokens, dim, self.config, self._bits(dim))
 
 
 def storage(config: Config) -> Config:
-    """Only the settings that decide what is stored."""
-    names = ("bits", "quantizer", "residual", "page_size")
-    return Config(**{name: getattr(config, name) for name in names})
+    """The config less what has no bearing on the stored keys, so that more rules share them."""
+    selection = ("delta", "pseudo_max", "sink_tokens", "keep_last_page", "compensate")
+    return replace(config, block_size=1, **{name: getattr(Config, name) for name in selection})
 
 
 def stored_keys(k: np.ndarray, v: np.ndarray, config: Config) -> np.ndarray:

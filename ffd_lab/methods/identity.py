@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from ffd_lab.config import Config, settings_of, without_later_defaults
+
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SPECIAL = ("__post_init__", "__call__", "__getitem__")
 
 
 def identify(method: Any) -> dict[str, Any]:
     """Its name and settings, and a digest of its data and of any code that is not the package's."""
-    settings = {name: plain(x) for name, x in method.settings().items()}
+    settings = {name: as_cell(x) for name, x in method._stored_settings().items()}
     return {"method": method.name, "settings": settings, "digest": digest(method)}
 
 
@@ -25,20 +27,16 @@ def digest(x: Any) -> str:
     return sha256(repr([list(_content(x, {}))]).encode()).hexdigest()[:16]
 
 
-def plain(setting: Any) -> Any:
+def as_cell(setting: Any) -> Any:
     """A setting as a table can hold it. Different settings stay different."""
     if isinstance(setting, np.generic):
         return setting.item()
     if setting is None or isinstance(setting, str | int | float):
         return setting
     if isinstance(setting, tuple | list):
-        return f"({' '.join(str(plain(x)) for x in setting)})"
+        return f"({' '.join(str(as_cell(x)) for x in setting)})"
     name = getattr(setting, "__name__", "<unnamed>")
     return f"{type(setting).__name__}-{digest(setting)[:6]}" if "<" in name else name
-
-
-def is_built_in(method: Any) -> bool:
-    return type(method).__module__.partition(".")[0] == "ffd_lab"
 
 
 def _is_users(x: Any) -> bool:
@@ -93,6 +91,8 @@ def _parts(x: Any) -> tuple:
         return tuple(m for m in members if m[0] in _SPECIAL or not m[0].startswith(("__", "_abc")))
     if isinstance(x, ModuleType):
         return ()
+    if isinstance(x, Config):
+        return Config, *without_later_defaults(settings_of(x)).values()
     if dataclasses.is_dataclass(x):
         return type(x), *(getattr(x, item.name) for item in dataclasses.fields(x))
     if _is_users(type(x)):

@@ -8,15 +8,17 @@ import numpy as np
 from ffd_lab import reference
 from ffd_lab._checks import check_number
 from ffd_lab.config import Config
-from ffd_lab.methods.base import Head, Scan
+from ffd_lab.methods.base import Head
 from ffd_lab.methods.blocks import count_of
-from ffd_lab.methods.ffd import FFD, storage, stored_keys
+from ffd_lab.methods.ffd import storage, stored_keys
+from ffd_lab.methods.presets import Preset
+from ffd_lab.reference.reads import Bits
 
 _RANGE_IN_SIGMAS = 5  # of 128 normal numbers
 
 
 @dataclass(frozen=True)
-class Narrow(FFD):
+class Narrow(Preset):
     """`lean`, scanning in each page only the `channels` (a share of D) where q·step is largest.
 
     The others count at their center. A token is judged by that score plus one standard deviation
@@ -27,7 +29,7 @@ class Narrow(FFD):
     preset: str = "lean"
     channels: float = 0.25
 
-    name = "narrow"
+    name, shared_scan = "narrow", True
     gqa = "channels by the sum of (q·step)², and a token that any head wants is kept for all"
 
     def __post_init__(self) -> None:
@@ -42,25 +44,25 @@ class Narrow(FFD):
         changed = self.channels != Narrow.channels
         return super().variant() | ({"channels": self.channels} if changed else {})
 
-    def scan(self, head: Head) -> Scan:
+    def _scores(self, head: Head) -> tuple[reference.Scores, np.ndarray]:
         config, (heads, dim), stored = self.config, head.q.shape, storage(self.config)
         keys = head.summary(stored_keys, config.page_size, stored)
         center, step = head.summary(_statistics, config.page_size, stored).swapaxes(0, 1)
         variance = (head.q * step * 2**config.bits / _RANGE_IN_SIGMAS) ** 2  # [pages, G, D]
         rank = np.argsort(-variance.sum(axis=1, keepdims=True), kind="stable").argsort()
-        read = rank < (count := count_of(self.channels, dim))
+        read = rank < count_of(self.channels, dim)
         partial = (head.q * read) @ keys[:, 0].mT + (head.q * ~read) @ center.mT
         margin = np.sqrt(variance.sum(axis=-1, where=~read, keepdims=True))
         scan, refined, judged_by = (
             x.swapaxes(0, 1).reshape(heads, len(keys) * config.page_size)
             for x in (partial, (head.q @ keys.mT).sum(axis=1), partial + margin)
         )
-        scores = reference.Scores(scan, refined, head.exact[:, scan.shape[1] :])
-        traffic = reference.traffic(0, config) - config.bits * (1 - count / dim) / 32
-        return self._scan_of(head, scores, judged_by, traffic)
+        return reference.Scores(scan, refined, head.exact[:, scan.shape[1] :]), judged_by
 
-    def _refining_bytes(self) -> float:
-        return super()._refining_bytes() + self.config.bits / 8
+    def _bits(self, head_dim: int) -> Bits:
+        (scan, refine), codes = super()._bits(head_dim), self.config.bits
+        unread = 1 - count_of(self.channels, head_dim) / head_dim
+        return Bits(scan - codes * unread, refine + codes)
 
     def _replace(self, changes: dict[str, Any]) -> Self:
         others = {name: x for name, x in changes.items() if name != "channels"}

@@ -15,7 +15,7 @@ class OracleTopK(Method):
 
     budget: float = 0.1
 
-    name = "oracle-top-k"
+    name, shared_scan = "oracle-top-k", True
     gqa = "attention is summed over the group"
 
     def __post_init__(self) -> None:
@@ -34,7 +34,7 @@ class OracleTopP(Method):
 
     p: float = 0.95
 
-    name = "oracle-top-p"
+    name, shared_scan = "oracle-top-p", True
     gqa = "the union of each head's tokens"
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class OracleTopDelta(Method):
 
     delta: float = 5.0
 
-    name = "oracle-top-delta"
+    name, shared_scan = "oracle-top-delta", True
     gqa = "the union of each head's tokens"
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ class StreamingLLM(Method):
     budget: float = 0.1
     sink_tokens: int = 4
 
-    name = "streaming"
+    name, shared_scan = "streaming", True
     gqa = "all heads keep the same positions"
 
     def __post_init__(self) -> None:
@@ -37,7 +37,7 @@ class H2O(Method):
     budget: float = 0.1
     recent: float = 0.5
 
-    name = "h2o"
+    name, shared_scan = "h2o", True
     gqa = "attention is summed over the group"
     needs_history = evicts = True
 
@@ -72,7 +72,7 @@ class Quest(Method):
     recent_tokens: int = 0
     shared: bool = False
 
-    name = "quest"
+    name, shared_scan = "quest", True
     gqa = "the union of each head's blocks; with shared, the softmax of the bounds is summed"
 
     def __post_init__(self) -> None:
@@ -107,7 +107,7 @@ class QuestEnds(Quest):
     recent_tokens: int = 128
     shared: bool = True
 
-    name = "quest-ends"
+    name, shared_scan = "quest-ends", True
 
 
 def _ranges(k: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class SparQ(Method):
     sink_tokens: int = 0
     mean_value: bool | None = None
 
-    name = "sparq"
+    name, shared_scan = "sparq", True
     gqa = "channels by the sum of |q|, and tokens by the sum of estimated weights"
 
     def __post_init__(self) -> None:
@@ -170,7 +170,7 @@ class SparQTuned(SparQ):
     channels: float = 0.125
     mean_value: bool | None = True
 
-    name = "sparq-tuned"
+    name, shared_scan = "sparq-tuned", True
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class Twilight(Method):
     sink_tokens: int = 0
     recent_tokens: int = 0
 
-    name = "twilight"
+    name, shared_scan = "twilight", True
     gqa = "the union of each head's candidates, then of each head's tokens"
 
     def __post_init__(self) -> None:
@@ -230,7 +230,7 @@ class BLASST(Method):
     delta: float = 5.0
     block_size: int = 128
 
-    name = "blasst"
+    name, shared_scan = "blasst", True
     gqa = "a block is skipped only if every head would skip it"
 
     def __post_init__(self) -> None:

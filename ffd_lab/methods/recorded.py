@@ -22,16 +22,17 @@ class Recording(NamedTuple):
     def of(cls, trace: Trace, layer: int, steps: Sequence[int], history: bool) -> "Recording":
         arrays, chosen = trace.layer(layer), list(steps)
         past = trace.history(layer)[chosen] if history else None
+        trace.release()  # so that a sweep holds one layer, however many traces it has
         positions = [trace.positions[step] for step in steps]
         return cls(layer, arrays._replace(q=arrays.q[chosen]), positions, past)
 
     def heads(self, index: int) -> Iterator[tuple[int, Head]]:
-        """KV head `index` at each step. The longest comes first, so the rest share summaries."""
+        """KV head `index` at each step, in the order of the text. The steps share summaries."""
         q, k, v, scale = self.arrays
         groups = q.astype(np.float64).reshape(len(q), len(k), -1, q.shape[2])[:, index] * scale
         keys, values = k[index].astype(np.float64), v[index].astype(np.float64)
         place: Any = (self.layer, index, len(k), {})
-        for step in np.argsort(self.positions)[::-1].tolist():
+        for step in np.argsort(self.positions, kind="stable").tolist():
             seen = self.positions[step] + 1
             past = None if self.history is None else self.history[step, index, :seen]
             yield step, Head(groups[step], keys[:seen], values[:seen], past, *place)

@@ -2,27 +2,26 @@
 
 import dataclasses
 import inspect
-import json
 import os
 import re
-from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from ffd_lab.config import Config
 from ffd_lab.methods import oracles, peers
 from ffd_lab.methods.base import Method
 from ffd_lab.methods.calibrated import Calibration
-from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.narrow import Narrow
+from ffd_lab.methods.presets import Preset
+from ffd_lab.methods.spelling import parse, parse_value
 
 MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
 M = TypeVar("M", bound=type[Method])
 
-_DESCRIPTIONS = {"name", "gqa", "values", "needs_history", "evicts"}
+_DESCRIPTIONS = {"name", "gqa", "values", "needs_history", "evicts", "shared_scan"}
 _BUILT_IN: dict[str, Method] = {
     method.name: method
     for method in (
-        *(FFD(preset=name) for name in ("released", "paper", "centered", "lean")),
+        *(Preset(preset=name) for name in ("released", "paper", "centered", "lean")),
         Narrow(),
         peers.StreamingLLM(),
         peers.H2O(),
@@ -62,11 +61,11 @@ def get(method: MethodLike) -> Method:
     A name may carry the knob's value and other settings: "quest:0.2,block_size=32".
     """
     if isinstance(method, Config):
-        return FFD.from_config(method)
+        return Preset.of(method)
     if isinstance(method, os.PathLike) or (isinstance(method, str) and method.endswith(".json")):
         return Calibration.load(method)
     if isinstance(method, str):
-        return _parse(method)
+        return _named(method)
     if isinstance(method, type) and issubclass(method, Method):
         kind = method
         try:
@@ -83,29 +82,12 @@ def get(method: MethodLike) -> Method:
     return _checked(method)
 
 
-def parse_value(text: str, like: Any = None) -> Any:
-    """A setting as it is typed: a number, true or false, unless what it is `like` is a word."""
-    if isinstance(like, str):
-        return text.strip()
-    with suppress(ValueError):
-        return json.loads(text.strip().lower().replace("inf", "Infinity"))
-    with suppress(ValueError):
-        return float(text)
-    return text.strip()
-
-
-def _parse(text: str) -> Method:
-    first, *others = text.split(",")
-    name, colon, value = first.strip().partition(":")
+def _named(text: str) -> Method:
+    name, value, changes = parse(text)
     if name not in _registered:
         raise ValueError(f"there is no method {name!r}: choose from {', '.join(_registered)}")
     method = _registered[name]
-    changes = {method.knob: value} if colon else {}
-    for other in others:
-        setting, equals, value = other.partition("=")
-        if not equals:
-            raise ValueError(f"a method is written NAME:VALUE,SETTING=VALUE, got {text!r}")
-        changes[setting.strip()] = value
+    changes = ({} if value is None else {method.knob: value}) | changes
     usual = method.settings()
     return method.replace(**{key: parse_value(x, usual.get(key)) for key, x in changes.items()})
 
@@ -128,9 +110,4 @@ def _checked(method: Method) -> Method:
         raise ValueError(f"{kind.__name__} evicts, which takes needs_history = True")
     if not method.settings():
         raise ValueError(f"{kind.__name__} needs a setting to sweep, such as `budget: float = 0.1`")
-    if not isinstance(getattr(method, "gqa", None), str):
-        raise ValueError(
-            f"{kind.__name__} must say how the query heads of a group come to one selection: "
-            'add gqa = "..."'
-        )
     return method

@@ -8,7 +8,10 @@ import numpy as np
 
 from ffd_lab._checks import check_integer, check_number
 from ffd_lab.methods.base import Attended, Head, Method, Scan
+from ffd_lab.methods.blocks import block_sizes
+from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike, get
+from ffd_lab.reference import Reads
 
 
 class Outcome(NamedTuple):
@@ -22,9 +25,21 @@ class Outcome(NamedTuple):
 
 def apply(method: MethodLike, head: Head) -> Outcome:
     """Run one rule on one head. The outcome's arrays have a first axis of 1."""
-    method = get(method)
+    return run(get(method), head)
+
+
+def run(method: Method, head: Head) -> Outcome:
     scan = checked_scan(method, head)
     return finish(method, head, scan, [checked_selection(method, head, scan)])
+
+
+def reads_of(method: Method, head: Head, outcome: Outcome) -> Reads:
+    """The record of an outcome's first selection."""
+    (tokens, dim), scan, kept = head.k.shape, outcome.scan, outcome.kept[0]
+    attended = int(block_sizes(tokens, scan.block_size)[kept].sum())
+    found = Reads(scan.nbytes, dense=4 * dim * tokens, attended=attended, tokens=tokens)
+    found = method._count(head, kept) if isinstance(method, FFD) else found
+    return found._replace(kept=found.kept + float(outcome.nbytes[0]) - found.nbytes)
 
 
 def checked_scan(method: Method, head: Head) -> Scan:

@@ -13,8 +13,8 @@ from ffd_lab.plots.style import (
     in_order,
     label_axes,
     legend_above,
+    literal,
     method_style,
-    plain,
     styles_of,
 )
 
@@ -31,7 +31,7 @@ def needle_grid(ax: Axes, summary: pd.DataFrame, setting: str) -> AxesImage:
         for edge in range(1, count):
             lines(edge - 0.5, color="white", linewidth=0.8)
     ax.set(xlabel="tokens", ylabel="depth of the needle")
-    ax.set_title(f"{plain(setting)} ({rows.score.mean():.2f})", size="medium")
+    ax.set_title(f"{literal(setting)} ({rows.score.mean():.2f})", size="medium")
     return image
 
 
@@ -44,11 +44,11 @@ def task_scores(ax: Axes, summary: pd.DataFrame) -> None:
         scores = summary[summary.setting == setting].set_index("task").score.reindex(tasks.task)
         style["linestyle"] = ""
         rows = np.arange(len(tasks)) + 0.7 * ((i + 0.5) / len(settings) - 0.5)
-        ax.plot(scores, rows, label=plain(setting), **style)
+        ax.plot(scores, rows, label=literal(setting), **style)
     for row in range(0, len(tasks), 2):
         ax.axhspan(row - 0.5, row + 0.5, color=PALE, alpha=0.35, linewidth=0, zorder=0)
     names = zip(tasks.task, tasks.dense_fails, strict=True)
-    ax.set_yticks(range(len(tasks)), [plain(task) + " †" * fails for task, fails in names])
+    ax.set_yticks(range(len(tasks)), [literal(task) + " †" * fails for task, fails in names])
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(tasks) - 0.5, -0.5), xlim=(-0.03, 1.03))
     legend_above(ax, 3)
@@ -59,7 +59,7 @@ def token_probabilities(ax: Axes, table: pd.DataFrame) -> None:
     """How sure each setting was of each token that it wrote, and where they first part."""
     check_columns(table, "evals.side_by_side", "setting", "step", "token_id", "probability")
     for setting, part in table.groupby("setting", sort=False):
-        ax.plot(part.step, part.probability, label=plain(setting), **method_style(str(setting)))
+        ax.plot(part.step, part.probability, label=literal(setting), **method_style(str(setting)))
     tokens = table.pivot(index="step", columns="setting", values="token_id")
     if (differ := tokens.nunique(axis=1, dropna=False) > 1).any():
         ax.axvline(

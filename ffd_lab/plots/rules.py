@@ -18,9 +18,9 @@ from ffd_lab.plots.style import (
     in_order,
     label_axes,
     legend_above,
+    literal,
     log_axis,
     method_style,
-    plain,
     styles_of,
 )
 from ffd_lab.sweeps.unit import FIGURES
@@ -57,7 +57,7 @@ def fronts(
         part = front[curves == name]
         # A point that is exact has no place on this axis, and a line to it would mislead.
         part = part[(part[error] > 1e-9) | (len(part) == 1)]
-        label = plain((labels or {}).get(name, name))
+        label = literal((labels or {}).get(name, name))
         ax.plot(part.traffic, part[error].clip(lower=1e-9), label=label, **style)
     if front[error].max() <= 1e-9:
         ax.text(
@@ -100,7 +100,7 @@ def ablation_labels(names: Sequence[Any]) -> list[str]:
     """For pairs of a method and a variant. A method is named once if its default is among them."""
     headed = {method for method, variant in names if variant == "default"}
     labels = (m if v == "default" else v if m in headed else f"{m} {v}" for m, v in names)
-    return ["\n".join(wrap(plain(label), 24)) for label in labels]
+    return ["\n".join(wrap(literal(label), 24)) for label in labels]
 
 
 def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
@@ -137,7 +137,7 @@ def kept_mask(ax: Axes, kept: np.ndarray, tokens: int, steps: Sequence[Any] = ()
     image.set_interpolation("nearest")
     every = 1 + (len(kept) - 1) // 8
     labels = list(steps) or range(len(kept))
-    ax.set_yticks(range(0, len(kept), every), [plain(x) for x in labels[::every]])
+    ax.set_yticks(range(0, len(kept), every), [literal(x) for x in labels[::every]])
     ax.set(xlabel="token position (dark: read)", ylabel="step")
     return image
 
@@ -151,7 +151,7 @@ def pseudo_max_gap(ax: Axes, table: pd.DataFrame) -> None:
     for name, style in styles_of(in_order(rows.method)).items():
         gaps = np.sort(rows.max_gap[rows.method == name])
         share = np.arange(1, len(gaps) + 1) / len(gaps)
-        ax.plot(gaps, share, drawstyle="steps-post", markevery=0.15, label=plain(name), **style)
+        ax.plot(gaps, share, drawstyle="steps-post", markevery=0.15, label=literal(name), **style)
     ax.axvline(0, color=PALE, linewidth=0.8, zorder=0)
     legend_above(ax, 4)
     label_axes(ax, "true max − pseudo-max (nats)", "share of heads at or below")

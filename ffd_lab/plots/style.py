@@ -72,7 +72,7 @@ def in_order(methods: Any) -> list[str]:
     return sorted(dict.fromkeys(methods), key=lambda x: known.get(x.partition(":")[0], len(known)))
 
 
-def plain(text: Any) -> str:
+def literal(text: Any) -> str:
     """Users' text, so that matplotlib neither reads it as mathematics nor hides it."""
     return " " * str(text).startswith("_") + str(text).replace("$", r"\$")
 

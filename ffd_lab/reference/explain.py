@@ -6,12 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from ffd_lab._arrays import Array
-from ffd_lab._checks import check_memory
 from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
 from ffd_lab.reference.attention import grouped_inputs, softmax
 from ffd_lab.reference.quantize import seal
-from ffd_lab.reference.reads import Reads, count_reads, total, traffic
+from ffd_lab.reference.reads import traffic
 from ffd_lab.reference.step import sparse_attention
 
 _FREE_OF_DELTA = ("scan_block_scores", "exact_block_scores", "block_mass", "pseudo_max")
@@ -22,9 +21,6 @@ def explain(
 ) -> "Explanation":
     """Run one step on q [B, Hq, D] and unquantized k, v [B, Hkv, T, D]."""
     groups, k, v = grouped_inputs(q, k, v, scale)
-    check_memory(
-        f"explaining k {list(k.shape)}", 8 * (5 * k.size + 5 * groups[..., 0].size * k.shape[-2])
-    )
     sealed = k.shape[-2] - k.shape[-2] % check_config(config).page_size
     pages = seal(k[..., :sealed, :], config)
     scores = selection.score(groups, pages, k[..., sealed:, :], config)

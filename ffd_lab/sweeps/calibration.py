@@ -1,6 +1,6 @@
 """Find δ for each layer and query head, for a mean error or a traffic budget."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,8 +62,8 @@ def calibrate(
     model, tokenizer = models.resolve(model, tokenizer, revision)
     if tokenizer is None:
         raise ValueError("pass the model's tokenizer")
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 8192
-    limit = min(window, 8192) if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
+    usual = min(models.window(model.config), 8192)
+    limit = check_integer("max_tokens", usual if max_tokens is None else max_tokens, low=1)
     halves = (
         (text[: len(text) // 2], text[len(text) // 2 :]) if held_out is None else (text, held_out)
     )
@@ -155,16 +155,14 @@ def _measure(
     leans = [np.zeros(group), *(_LEAN * np.eye(group) if group > 1 else ())]
     candidates = np.concatenate([_LEVELS[:, None] + lean for lean in leans])
 
-    def tasks() -> Iterator[tuple[tuple[int, int], tuple]]:
-        for i, source in enumerate(inputs):
-            for layer in source.layers:
-                recording = Recording.of(source.trace, layer, source.steps, history=False)
-                yield (i, layer), (recording, config, candidates)
-            source.trace.release()
-
+    tasks = (
+        ((i, layer), (Recording.of(x.trace, layer, x.steps, history=False), config, candidates))
+        for i, x in enumerate(inputs)
+        for layer in x.layers
+    )
     count = len(inputs) * len(first.layers)
     jobs = jobs or (-1 if count > 8 else 1)
-    results = completed(_measure_layer, tasks(), jobs=jobs, client=client)
+    results = completed(_measure_layer, tasks, jobs=jobs, client=client)
     sums = dict(tqdm(results, "calibrate", count, unit="layer", delay=2, disable=not progress))
     steps = sum(len(source.steps) for source in inputs)
     layers = {n: np.sum([sums[i, n] for i in range(len(inputs))], 0) / steps for n in first.layers}

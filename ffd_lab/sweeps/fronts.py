@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ffd_lab._checks import check_choice, check_number
-from ffd_lab.sweeps.grid import as_list
+from ffd_lab.methods.grid import as_list
 from ffd_lab.sweeps.unit import FIGURES
 
 _POINT = ["method", "variant", "value"]

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
+import pandas as pd
 
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer
-from ffd_lab.sweeps.grid import as_list
+from ffd_lab.methods.grid import as_list
 from ffd_lab.traces import Trace
 
 
@@ -25,6 +27,12 @@ class Source(NamedTuple):
         origin = {name: self.trace.info.get(name) for name in ("source", "model", "revision")}
         return {"trace": self.name, "tokens": max(self.trace.positions) + 1, **origin}
 
+    def places(self, by: list[str]) -> pd.DataFrame:
+        """A row for each head and step that is told apart, with the count of those behind it."""
+        axes = {"head": self.heads, "step": self.steps}
+        places = pd.DataFrame(list(product(*(axes[name] for name in by))), columns=by)
+        return places.assign(samples=len(self.heads) * len(self.steps) // len(places))
+
     def fingerprint(self, history: bool) -> list[Any]:
         chosen = self.trace.positions, self.layers, self.heads, self.steps
         return [self.name, self.checksum(history), *chosen]
@@ -33,13 +41,8 @@ class Source(NamedTuple):
         checksum = 0
         for layer in self.layers:
             q, k, v, scale = self.trace.layer(layer)
-            for x in (
-                q,
-                k,
-                v,
-                np.array([scale]),
-                *([self.trace.history(layer)] if history else []),
-            ):
+            past = [self.trace.history(layer)] if history else []
+            for x in (q, k, v, np.array([scale]), *past):
                 checksum = crc32(np.ascontiguousarray(x).view(np.uint8).data, checksum)
         self.trace.release()
         return checksum

@@ -1,14 +1,13 @@
 """A sweep's unit of work: one family of points on one layer. It runs on any worker."""
 
-import dataclasses
 import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+import ffd_lab
 from ffd_lab.methods import Head, Method
-from ffd_lab.methods.identity import is_built_in
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.methods.running import checked_scan, checked_selection, finish
 from ffd_lab.sweeps.metrics import METRICS, Truth
@@ -38,31 +37,25 @@ def measure(
     q, k = recording.arrays[:2]
     group, failures = q.shape[1] // len(k), [None] * len(methods)
     found = np.full((len(methods), q.shape[1], len(q), len(METRICS)), np.nan)
-    scanner = methods[0] if is_built_in(methods[0]) else _blind_to_knob(methods[0])
     for index in sorted({head // group for head in heads}):
         for step, head in recording.heads(index):
             truth, into = Truth(head), found[:, index * group : (index + 1) * group, step]
             waiting = [i for i, failure in enumerate(failures) if failure is None]
-            try:
-                if scanner:
-                    _measure_head(scanner, methods, waiting, truth, into, failures)
-            except _KnobRead:
-                scanner = None
-            for i in () if scanner else waiting:
-                _measure_head(methods[i], methods, [i], truth, into, failures)
+            for chosen in [waiting] if methods[0].shared_scan else [[i] for i in waiting]:
+                _measure_head(methods, chosen, truth, into, failures)
     found[[failure is not None for failure in failures]] = np.nan
     return found[:, heads], failures  # type: ignore[return-value]
 
 
 def _measure_head(
-    scanner: Method,
     methods: Sequence[Method],
     chosen: list[int],
     truth: Truth,
     into: np.ndarray,
     failures: list[Any],
 ) -> None:
-    head = truth.head
+    """The `chosen` settings share one scan."""
+    head, scanner = truth.head, methods[chosen[0] if chosen else 0]
     try:
         scan = checked_scan(scanner, head)
         size = max(1, _NUMBERS_AT_ONCE // head.exact.size)
@@ -72,38 +65,18 @@ def _measure_head(
                 try:
                     selections[i] = checked_selection(methods[i], head, scan)
                 except Exception as error:
-                    failures[i] = _explain(error, head)
+                    failures[i] = _describe(error, head)
             if selections:
                 outcome = finish(scanner, head, scan, list(selections.values()))
                 into[list(selections)] = truth.measure(outcome)
     except Exception as error:
         for i in chosen:
-            failures[i] = _explain(error, head)
+            failures[i] = _describe(error, head)
 
 
-def _explain(error: Exception, head: Head) -> str:
+def _describe(error: Exception, head: Head) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    steps = [frame for frame in frames if frame.name in ("scan", "select", "nbytes", "attend")]
-    where = f"in {steps[0].name}, line {steps[0].lineno}, " if steps else ""
+    theirs = [frame for frame in frames if not frame.filename.startswith(ffd_lab.__path__[0])]
+    where = f"in {theirs[0].name}, line {theirs[0].lineno}, " if theirs else ""
     cause = " ".join(str(error).split())
     return f"{type(error).__name__}: {cause} ({where}KV head {head.index}, {len(head.k)} tokens)"
-
-
-class _KnobRead(BaseException):
-    """Not an Exception, which a rule might catch."""
-
-
-def _blind_to_knob(method: Any) -> Method | None:
-    """A copy that raises if its knob is read or it keeps state: one scan then cannot serve all."""
-    settings = {item.name: getattr(method, item.name) for item in dataclasses.fields(method)}
-    if set(getattr(method, "__dict__", ())) - set(settings):
-        return None  # it holds values that may come from the knob
-
-    def read(*_: Any) -> None:
-        raise _KnobRead
-
-    members = {method.knob: property(read), "__setattr__": read, "name": method.name}
-    blind: Any = object.__new__(type(type(method).__name__, (type(method),), members))
-    for name in set(settings) - {method.knob}:
-        object.__setattr__(blind, name, settings[name])
-    return blind

@@ -1,6 +1,7 @@
 """Tables as CSV, read back rightly even after a spreadsheet has saved them again."""
 
 import re
+from collections.abc import Iterable, Iterator
 from io import StringIO
 from typing import Any
 
@@ -38,14 +39,24 @@ def write(table: pd.DataFrame, path: PathLike) -> None:
     write_text(path, to_text(table))
 
 
+def saving(rows: Iterable[dict[str, Any]], path: PathLike | None) -> Iterator[dict[str, Any]]:
+    """Pass rows on, and write the table after each, so that an interruption loses none."""
+    done = []
+    for row in rows:
+        done.append(row)
+        if path:
+            write(pd.DataFrame(done), path)
+        yield row
+
+
 def to_text(table: pd.DataFrame) -> str:
     if not isinstance(table, pd.DataFrame):
         raise ValueError(f"table must be a pandas DataFrame, got {type(table).__name__}")
     if any(name and name not in table for name in table.index.names):
         table = table.reset_index()
     guarded = _map_text(table, lambda x: "'" + x if _FORMULA.match(x) else x)
-    plain, text = (x.to_csv(index=False) for x in (table, guarded))
-    version = 1 if plain == text else 2  # earlier releases can then read most tables
+    unguarded, text = (x.to_csv(index=False) for x in (table, guarded))
+    version = 1 if unguarded == text else 2  # earlier releases can then read most tables
     return guarded.assign(**{_VERSION_COLUMN: version}).to_csv(index=False, lineterminator="\n")
 
 
@@ -93,7 +104,7 @@ def _cells(path: PathLike, encoding: str | None) -> pd.DataFrame:
 def _typed(column: pd.Series) -> pd.Series:
     words = {word: word.strip().lower() for word in column.dropna().unique()}
     if words and set(words.values()) <= _TRUE | _FALSE:
-        return column.map({word: plain in _TRUE for word, plain in words.items()})
+        return column.map({word: lower in _TRUE for word, lower in words.items()})
     try:
         whole = column.notna().all() and all(x.lstrip("+-").isdecimal() for x in words.values())
         return column.astype(object).astype("int64" if whole else "float64")

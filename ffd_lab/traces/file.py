@@ -53,7 +53,7 @@ class TraceFile:
         self.path = Path(path).absolute()
         if not self.path.is_file():
             raise ValueError(f"there is no trace file at {path}")
-        with blaming(path), safe_open(self.path, "numpy") as opened:
+        with naming_the_file(path), safe_open(self.path, "numpy") as opened:
             self.header, self._checksums = _parse(opened.metadata() or {})
             names = {*opened.keys(), *self._checksums}
             self.has_history = any(name.endswith(".history") for name in names)
@@ -68,7 +68,7 @@ class TraceFile:
 
     def read(self, layer: int, *arrays: str) -> list[np.ndarray]:
         names = [f"layers.{layer}.{name}" for name in arrays]
-        with blaming(self.path):
+        with naming_the_file(self.path):
             if not self.path.is_file():
                 raise ValueError("it has been moved or deleted since it was opened")
             with safe_open(self.path, "numpy") as opened:
@@ -82,7 +82,7 @@ class TraceFile:
 
 
 @contextmanager
-def blaming(path: PathLike) -> Iterator[None]:
+def naming_the_file(path: PathLike) -> Iterator[None]:
     """Say which file a fault lies in."""
     try:
         yield

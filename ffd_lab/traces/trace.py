@@ -167,7 +167,7 @@ def load(path: PathLike) -> Trace:
     """Open a trace that `Trace.save` wrote. Its layers are read when they are used."""
     opened = file.TraceFile(path)
     scales, positions, tokens, token_ids, info = opened.header
-    with file.blaming(path):
+    with file.naming_the_file(path):
         header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
     history = partial(_read_history, opened) if opened.has_history else None
     trace = Trace(sorted(scales), partial(_read_layer, opened), *header, history)
@@ -181,7 +181,7 @@ def _read_history(opened: file.TraceFile, layer: int) -> np.ndarray:
 
 def _read_layer(opened: file.TraceFile, layer: int) -> Layer:
     q, k, v = opened.read(layer, "q", "k", "v")
-    with file.blaming(opened.path):
+    with file.naming_the_file(opened.path):
         return _layer(q, k, v, opened.header.scales[layer])
 
 

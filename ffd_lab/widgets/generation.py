@@ -43,12 +43,12 @@ class GenerationExplorer(Explorer):
     ) -> None:
         super().__init__((9, 2.2), prompt if isinstance(prompt, Trace) else None)
         rule, tokens = methods.get(method), check_integer("tokens", tokens, 1, 4096)
-        spelled = method if isinstance(method, str) else _spelled(rule)
+        spelled = method if isinstance(method, str) else rule._spelled()
         self._given, self._prompt = {spelled: rule}, prompt
         self._generation = _start(prompt, model, tokenizer)
         self.method = ipywidgets.Combobox(
             value=spelled,
-            options=[_spelled(methods.get(x)) for x in methods.names()],
+            options=[methods.get(x)._spelled() for x in methods.names()],
             description="method",
         )
         self.tokens = parts.slider(
@@ -109,11 +109,6 @@ class GenerationExplorer(Explorer):
         self._texts.value = (
             f"<div style='display:flex;gap:12px;max-width:864px'>{''.join(boxes)}</div>{verdict}"
         )
-
-
-def _spelled(rule: methods.Method) -> str:
-    others = (f"{name}={x}" for name, x in rule.variant().items())
-    return ",".join([f"{rule.name}:{rule.settings()[rule.knob]}", *others])
 
 
 def _start(prompt: Trace | str, model: Any, tokenizer: Any) -> Any:

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ffd_lab import plots
 from ffd_lab.config import Config
-from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.presets import Preset
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.plots.rules import heat_map
 from ffd_lab.plots.style import COLUMNS, VERMILION
@@ -137,11 +137,12 @@ def _grid(table: pd.DataFrame, name: str) -> pd.DataFrame:
 def _shortfall(trace: Trace, preset: str, layer: int, head: int) -> np.ndarray:
     """The least δ at which anything in a pixel column is read: [steps, columns]."""
     recording = Recording.of(trace, layer, range(len(trace.positions)), history=False)
-    (q, k, _, _), tokens, rule = recording.arrays, max(trace.positions) + 1, FFD(preset=preset)
+    (q, k, _, _), tokens, rule = recording.arrays, max(trace.positions) + 1, Preset(preset=preset)
     by_token = np.full((len(q), tokens), np.inf, np.float32)
     for step, seen in recording.heads(head * len(k) // q.shape[1]):
         scan = rule.scan(seen)
-        least = scan.notes.shortfall.min(axis=0).repeat(scan.block_size)
+        least = (np.c_[scan.pseudo_max] - scan.scores).min(axis=0)
+        least = np.where(scan.notes.always, -np.inf, least).repeat(scan.block_size)
         by_token[step, : len(seen.k)] = least[: len(seen.k)]
     starts = np.linspace(0, tokens, min(tokens, COLUMNS), endpoint=False).astype(int)
     return np.minimum.reduceat(by_token, starts, axis=1)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ffd_lab import reference
 from ffd_lab.config import Config
-from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.presets import Preset
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.sweeps import unit
 from ffd_lab.sweeps.metrics import METRICS
@@ -57,7 +57,7 @@ class Curves:
 
     def _measure(self, deltas: list[float]) -> None:
         recording = Recording.of(*self._place, history=False)
-        rules = [FFD(delta, self._preset) for delta in deltas]
+        rules = [Preset(delta, self._preset) for delta in deltas]
         found, failures = unit.measure(recording, rules, list(range(recording.arrays.q.shape[1])))
         if any(failures):
             raise ValueError(next(filter(None, failures)))

@@ -1,5 +1,6 @@
 """The sweep builder."""
 
+import warnings
 from collections.abc import Sequence
 from threading import Event, Thread
 from typing import Any
@@ -12,10 +13,11 @@ from ffd_lab import methods as rules
 from ffd_lab import plots, sweeps
 from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.methods import Method
-from ffd_lab.methods.identity import digest, plain
+from ffd_lab.methods.grid import as_list, families
+from ffd_lab.methods.identity import digest
+from ffd_lab.methods.spelling import spell
 from ffd_lab.plots.style import INK, label_axes
-from ffd_lab.sweeps.grid import as_list, families
-from ffd_lab.sweeps.runner import quietly
+from ffd_lab.sweeps.runner import FailedPoints
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import parts
 from ffd_lab.widgets.base import Explorer
@@ -190,9 +192,9 @@ class SweepExplorer(Explorer):
                 for j, layer in enumerate(layers, start=1):
                     if self._stopping.is_set():
                         return
-                    tables.append(
-                        quietly(self._trace, rule, layers=[layer], jobs=1, progress=False, **grid)
-                    )
+                    options = {"layers": [layer], "jobs": 1, "progress": False} | grid
+                    with warnings.catch_warnings(action="ignore", category=FailedPoints):
+                        tables.append(sweeps.sweep(self._trace, rule, **options))
                     self._bar.value = (i + j / len(layers)) / len(plan)
                 self._add(_labelled(sweeps.summary(pd.concat(tables, ignore_index=True))))
         finally:
@@ -258,7 +260,7 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
 
 
 def _label(rule: Method) -> str:
-    return ",".join([rule.name, *(f"{name}={plain(x)}" for name, x in rule.variant().items())])
+    return spell(rule.name, settings=rule.variant())
 
 
 def _goes_by_name(rule: Method) -> bool:

@@ -62,10 +62,12 @@ class Work(NamedTuple):
     scores: np.ndarray  # [G, page_size]
     marks: np.ndarray  # [page_size / TILE], a bit for each token
     tokens: np.ndarray  # [page_size], those to attend
-    wanted: np.ndarray  # the thread's list of what to prefetch
+    queue: np.ndarray  # the thread's addresses to prefetch
     skipped: np.ndarray  # [G, page_size], a copy of the scan scores, for compensation
     gained: np.ndarray  # [G, 1], the weight of the latest tokens
     zero: np.ndarray  # [1]: the list of a page's one mean value
+    recent_total: np.ndarray  # [G], the softmax total of the recent tokens
+    no_output: np.ndarray  # [G, C], for a softmax of which only the total is used
 
 
 class Softmax(NamedTuple):
@@ -79,7 +81,7 @@ class Softmax(NamedTuple):
 @inner
 def estimate(cache: Cache, at: tuple, upcoming: tuple, q: np.ndarray, work: Work) -> None:
     """Scan the page `at` (page, b, h) with one digit."""
-    folded, digits, unit, margin, scores, _, _, wanted = work[:8]
+    folded, digits, unit, margin, scores, _, _, queue = work[:8]
     top_code = float(2**cache.bits - 1)
     vector.fold(
         q,
@@ -93,7 +95,7 @@ def estimate(cache: Cache, at: tuple, upcoming: tuple, q: np.ndarray, work: Work
         scores,
     )
     codes, ahead = cache.codes[at], cache.codes[upcoming]
-    vector.scan(codes, ahead, cache.bits, 0, codes.shape[1], digits[0], unit, 1.0, scores, wanted)
+    vector.scan(codes, ahead, cache.bits, 0, codes.shape[1], digits[0], unit, 1.0, scores, queue)
 
 
 @inner
@@ -110,7 +112,7 @@ def sharpen(
     for place in range(first, last + 1):
         digits, gain = work.digits[place], 1 / BASE if place == 1 else 1 / BASE**2
         vector.scan(
-            codes, codes, cache.bits, start, stop, digits, work.unit, gain, work.scores, work.wanted
+            codes, codes, cache.bits, start, stop, digits, work.unit, gain, work.scores, work.queue
         )
 
 
@@ -176,9 +178,7 @@ def compensate(cache: Cache, at: tuple, count: int, work: Work, rest: Softmax) -
     vector.softmax_update(
         skipped, skipped.shape[1], rest.peak[head], rest.total[head], output, gained
     )
-    vector.add_values(
-        cache.means[at], cache.value_format, work.zero, 1, gained, output, work.wanted
-    )
+    vector.add_values(cache.means[at], cache.value_format, work.zero, 1, gained, output, work.queue)
 
 
 @inner
@@ -187,7 +187,7 @@ def refine(cache: Cache, at: tuple, q: np.ndarray, count: int, work: Work) -> No
     stored = cache.residual_format
     weights, gain = (work.folded, 1 / INT8_UNITS) if stored == _INT8 else (q, float(FP8_GAIN))
     vector.add_scores(
-        cache.residual[at], stored, work.tokens, count, weights, gain, work.scores, work.wanted
+        cache.residual[at], stored, work.tokens, count, weights, gain, work.scores, work.queue
     )
 
 
@@ -200,7 +200,7 @@ def attend(cache: Cache, at: tuple, count: int, work: Work, softmax: Softmax) ->
         work.scores, count, softmax.peak[head], softmax.total[head], output, work.gained
     )
     vector.add_values(
-        cache.values[at], cache.value_format, work.tokens, count, work.scores, output, work.wanted
+        cache.values[at], cache.value_format, work.tokens, count, work.scores, output, work.queue
     )
 
 
@@ -233,7 +233,7 @@ def attend_ends(
     if in_tail:
         keys = cache.tail[b, h]
         vector.add_scores(
-            keys, cache.value_format, work.tokens, in_tail, q, 1.0, work.scores, work.wanted
+            keys, cache.value_format, work.tokens, in_tail, q, 1.0, work.scores, work.queue
         )
         attend(cache, (pages, b, h), in_tail, work, softmax)
     for g in range(heads):
@@ -247,7 +247,7 @@ def attend_ends(
         if cache.pseudo_max != _SCAN:
             refine(cache, at, q, page_size, work)
         if cache.pseudo_max == _RECENT:
-            total, no_output = work.margin, work.folded  # both have served
+            total, no_output = work.recent_total, work.no_output
             for g in range(heads):
                 total[g] = softmax.total[b, h, g]
             vector.softmax_update(work.scores, page_size, pseudo_max, total, no_output, work.gained)
@@ -294,8 +294,8 @@ def attend_pages(
                 if compensates(cache):
                     compensate(cache, at, count, work, rest)
                 if count:
-                    prefetch.want_rows(
-                        cache.residual[at], cache.values[at], work.tokens, count, work.wanted
+                    prefetch.queue_rows(
+                        cache.residual[at], cache.values[at], work.tokens, count, work.queue
                     )
                     refine_and_attend(cache, waiting_at, q, waiting, spare, softmax)
                     work, spare, waiting, waiting_at = spare, work, count, at
@@ -333,7 +333,7 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 @allocating
-def new_work(heads: int, channels: int, page_size: int, wanted: np.ndarray) -> Work:
+def new_work(heads: int, channels: int, page_size: int, queue: np.ndarray) -> Work:
     return Work(
         aligned_zeros(heads * channels).reshape(heads, channels),
         aligned_zeros(3 * heads * channels // 4).view(np.int8).reshape(3, heads, channels),
@@ -342,10 +342,12 @@ def new_work(heads: int, channels: int, page_size: int, wanted: np.ndarray) -> W
         aligned_zeros(heads * page_size).reshape(heads, page_size),
         aligned_zeros(page_size).view(np.uint16)[: page_size // TILE],
         aligned_zeros(2 * page_size).view(np.int64),
-        wanted,
+        queue,
         aligned_zeros(heads * page_size).reshape(heads, page_size),
         aligned_zeros(heads).reshape(heads, 1),
         aligned_zeros(2).view(np.int64),
+        aligned_zeros(heads),
+        aligned_zeros(heads * channels).reshape(heads, channels),
     )
 
 
@@ -366,12 +368,12 @@ def run_split(
     batch, kv_heads, heads, channels = q.shape
     page_size, splits = cache.tail.shape[2], len(peak) // (1 + compensates(cache))
     lines = page_size * ((cache.residual.shape[-1] + cache.values.shape[-1]) // prefetch.LINE + 2)
-    wanted = np.empty(prefetch.HEADER + lines + prefetch.SLACK, np.int64)
-    wanted[0] = wanted[1] = prefetch.HEADER
-    work = new_work(heads, channels, page_size, wanted)
+    queue = np.empty(prefetch.HEADER + lines + prefetch.SLACK, np.int64)
+    queue[prefetch.NEXT] = queue[prefetch.END] = prefetch.HEADER
+    work = new_work(heads, channels, page_size, queue)
     softmax = Softmax(peak[split], total[split], partial[split])
     if not ends:
-        spare = new_work(heads, channels, page_size, wanted)
+        spare = new_work(heads, channels, page_size, queue)
         other = len(peak) - splits + split
         rest = Softmax(peak[other], total[other], partial[other])
         attend_pages(cache, split, splits, q, threshold, work, spare, softmax, rest, kept)

@@ -18,10 +18,10 @@ _FEATURES = {
 def environments() -> dict[str, dict[str, str]]:
     """For each vector path that this processor can run, the environment that selects it."""
     host = get_host_cpu_features()
-    plain = "x86-64" if platform.machine().lower() in ("x86_64", "amd64") else "generic"
+    baseline = "x86-64" if platform.machine().lower() in ("x86_64", "amd64") else "generic"
     return {
         path: {
-            "NUMBA_CPU_NAME": "haswell" if features else plain,
+            "NUMBA_CPU_NAME": "haswell" if features else baseline,
             "NUMBA_CPU_FEATURES": ",".join(f"+{x}" for x in features),
         }
         for path, features in _FEATURES.items()

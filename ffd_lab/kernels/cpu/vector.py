@@ -26,7 +26,7 @@ from ffd_lab.kernels.cpu.ir import (
     when,
 )
 from ffd_lab.kernels.cpu.lanes import ROUNDER, Format, load_floats, reduce_each, zeros
-from ffd_lab.kernels.cpu.prefetch import LINE, dripping
+from ffd_lab.kernels.cpu.prefetch import LINE, prefetching
 from ffd_lab.kernels.cpu.target import LANES, UNROLL, VNNI
 
 TILE = 16  # tokens that are marked together
@@ -141,7 +141,7 @@ def scan(
     unit: Array,
     gain: Value,
     scores: Array,
-    wanted: Array,
+    queue: Array,
 ) -> None:
     """scores[g, start:stop] += gain · unit[g] · (digits[g] · codes), for codes [words, page].
 
@@ -150,7 +150,7 @@ def scan(
     words, top_code = codes.shape[0], (bits.like(1) << bits) - 1
     planes, mask = bits.like(8) / bits, (top_code * 0x01010101).to(I32)
     safe_words = words if VNNI else bits.like(2**15 - 1) / (planes * top_code * 2 * 127)
-    with dripping(wanted) as drip:
+    with prefetching(queue) as prefetch_next:
         for heads in _head_groups(digits.shape[0]):
             for tokens in _register_groups(start, stop):
                 for first_word in loop(0, words, safe_words):
@@ -160,7 +160,7 @@ def scan(
                         for t in tokens[:: TILE // LANES]:
                             prefetch(upcoming.address(word, t))
                         for _ in range(max(1, len(tokens) * LANES // TILE)):
-                            drip()
+                            prefetch_next()
                         for pair in loop(word * planes, (word + 1) * planes, 2):
                             for quad in (pair, pair + 1):
                                 _add_plane(
@@ -230,17 +230,17 @@ def add_scores(
     weights: Array,
     gain: Value,
     scores: Array,
-    wanted: Array,
+    queue: Array,
 ) -> None:
     """scores[g, i] += gain · weights[g] · rows[tokens[i]] for i < count, and a little beyond."""
-    with dripping(wanted) as drip:
+    with prefetching(queue) as prefetch_next:
         for kind in cases(stored, range(Format.none)):
             for heads in _head_groups(weights.shape[0]):
                 for i in loop(0, count, UNROLL):
                     chosen = [tokens.load((i + j).min(count - 1)) for j in range(UNROLL)]
                     sums = [[Variable(zeros()) for _ in chosen] for _ in heads]
                     for c in loop(0, weights.shape[1], LANES):
-                        drip()
+                        prefetch_next()
                         keys = [load_floats(rows, token, c, kind) for token in chosen]
                         for g, row in zip(heads, sums, strict=True):
                             weight = weights.load(g, c, lanes=LANES)
@@ -292,16 +292,16 @@ def add_values(
     count: Value,
     weights: Array,
     output: Array,
-    wanted: Array,
+    queue: Array,
 ) -> None:
     """output[g] += weights[g, :count] · rows[tokens[:count]]."""
-    with dripping(wanted) as drip:
+    with prefetching(queue) as prefetch_next:
         for kind in cases(stored, (Format.float16, Format.bfloat16, Format.float32)):
             for heads in _head_groups(output.shape[0]):
                 for channels in _register_groups(0, output.shape[1]):
                     sums = [[Variable(zeros()) for _ in channels] for _ in heads]
                     for i in loop(0, count):
-                        drip()
+                        prefetch_next()
                         values = [load_floats(rows, tokens.load(i), c, kind) for c in channels]
                         for g, row in zip(heads, sums, strict=True):
                             weight = weights.load(g, i)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ffd_lab._arrays import KEY_LIMIT, VALUE_LIMIT
-from ffd_lab.kernels.gpu.numbers import narrow, round_to_even, to_fp8, widen
+from ffd_lab.kernels.gpu.numbers import round_to_even, to_fp8, to_stored, widen
 
 CHANNELS = tl.constexpr(16)  # for each program
 NO_ROOM, NOT_FINITE = tl.constexpr(1), tl.constexpr(2)
@@ -108,7 +108,7 @@ def append_kernel(
         if tl.min(fine.to(tl.int32)) == 0:
             tl.store(cache.faults + sequence, NOT_FINITE)
         place = cache.v + (slot * S.page + token) * S.channels + channel
-        tl.store(place, narrow(values, stored), mask=(new >= 0) & (new < count))
+        tl.store(place, to_stored(values, stored), mask=(new >= 0) & (new < count))
 
         tail = cache.tail + (row * S.page + token) * S.channels + channel
         if (page + 1) * S.page <= end:
@@ -117,12 +117,12 @@ def append_kernel(
             if S.compensate:
                 values = tl.where(new < 0, widen(tl.load(place, mask=new < 0, other=0)), values)
                 mean = tl.sum(values, axis=0, keep_dims=True) / S.page
-                tl.store(cache.means + slot * S.channels + channel, narrow(mean, stored))
+                tl.store(cache.means + slot * S.channels + channel, to_stored(mean, stored))
         if nth_page == 0:  # only this program reads the old tail, so it writes the new one
             tl.debug_barrier()
             last = end // S.page * S.page + token - length
             newest = load_tokens(k, k_strides, row, last, count, channel, S)
-            tl.store(tail, narrow(newest, stored), mask=(last >= 0) & (last < count))
+            tl.store(tail, to_stored(newest, stored), mask=(last >= 0) & (last < count))
 
 
 @triton.jit(do_not_specialize=["tokens"])

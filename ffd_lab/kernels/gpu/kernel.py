@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ffd_lab.kernels.gpu.numbers import add_pairs, from_fp8, halves, in_pairs, narrow, unpack, widen
+from ffd_lab.kernels.gpu.numbers import (
+    add_pairs,
+    from_fp8,
+    halves,
+    in_pairs,
+    to_stored,
+    unpack,
+    widen,
+)
 
 MOST_SKIPPED_PARTS = tl.constexpr(64)
 
@@ -89,8 +97,8 @@ def scan(
 
     scores = ()  # type: Any
     for tile in tl.static_range(S.tiles):
-        codes, worth = unpack(words, tile * (16 // S.tiles), S.bits)
-        scores += (tl.fma(add_pairs(tl.dot(codes, folded)), gain * worth, base),)
+        codes, code_scale = unpack(words, tile * (16 // S.tiles), S.bits)
+        scores += (tl.fma(add_pairs(tl.dot(codes, folded)), gain * code_scale, base),)
     return scores, folded
 
 
@@ -399,7 +407,7 @@ def merge_kernel(
     sequence = head // (S.kv_heads * S.group)
     merged = tl.where(tl.load(cache.faults + sequence) == 0, merged, float("nan"))
     place = output + head * S.head_dim + channel
-    tl.store(place, narrow(merged, output.dtype.element_ty), mask=channel < S.head_dim)
+    tl.store(place, to_stored(merged, output.dtype.element_ty), mask=channel < S.head_dim)
     tl.store(lengths + sequence, tl.load(cache.lengths + sequence))
     if S.compensate:
         part = tl.arange(0, MOST_SKIPPED_PARTS)

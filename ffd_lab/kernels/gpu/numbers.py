@@ -16,7 +16,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def to_stored(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32 -> a stored float, rounded to nearest even."""
     if dtype == tl.int16:
         bits = x.to(tl.int32, bitcast=True)

@@ -34,6 +34,7 @@ class TritonStore(Store):
             lengths=self._empty((self.batch,), torch.int32).zero_(),
             faults=self._empty((self.batch,), torch.int32).zero_(),
         )
+        self.launch: tuning.Launch | None = None  # in place of the tuned one
         self._deltas: dict[tuple[float, ...], torch.Tensor] = {}
         self._in_a_graph = False  # whether a CUDA graph holds the tensors' addresses
         self._graph_appends = False  # whether the lengths can change without the host's knowledge
@@ -78,7 +79,8 @@ class TritonStore(Store):
         q, rows = self._here(q).contiguous(), self.batch * self.kv_heads
         heads = self.batch * q.shape[1]
         shape = self.shape(heads // rows)
-        warps, resident, registers = tuning.launch_for(self.device.name, shape, self.dtype)
+        tuned = self.launch or tuning.launch_for(self.device.name, shape, self.dtype)
+        warps, resident, registers = tuned
         # From the capacity and not the length, so that a graph stays right as the sequence grows.
         splits = max(1, min(self.capacity - 1, resident * self.device.processors // (warps * rows)))
         skipped, mass, skipped_parts = None, None, 0

@@ -30,8 +30,8 @@ def by_rule(shape: Shape, dtype: str) -> Launch:
 
 def candidates(shape: Shape, dtype: str) -> list[Launch]:
     warps = by_rule(shape, dtype).warps
-    plain = [Launch(n, resident) for n in (warps, 2 * warps) for resident in (8, 4, 12, 16, 32)]
-    return [*plain, Launch(warps, 12, 168), Launch(warps, 16, 128)]
+    uncapped = [Launch(n, resident) for n in (warps, 2 * warps) for resident in (8, 4, 12, 16, 32)]
+    return [*uncapped, Launch(warps, 12, 168), Launch(warps, 16, 128)]
 
 
 def launch_for(card: str, shape: Shape, dtype: str) -> Launch:

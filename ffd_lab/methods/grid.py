@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ffd_lab._checks import check_memory
-from ffd_lab.methods import Calibration, Method, get
-from ffd_lab.methods.ffd import FFD
-from ffd_lab.methods.identity import digest, plain
+from ffd_lab.methods.base import Method
+from ffd_lab.methods.identity import as_cell, digest
+from ffd_lab.methods.registry import get
+from ffd_lab.methods.spelling import assignments, parse
 
-ROW_BYTES = 1500
+_POINT_BYTES, _ROW_BYTES = 4000, 1500
 
 
 class Point(NamedTuple):
@@ -38,15 +39,14 @@ def families(methods: Any, grid: Mapping[str, Any], rows: int = 1) -> list[list[
     if unknown := [name for name in lists if name not in known]:
         raise ValueError(f"no method here has the setting {unknown[0]!r}: they have {list(known)}")
     found: dict[tuple[str, str], dict[Any, Point]] = {}
+    count = 0
     for name, rule, wants_range in rules:
         axes = {key: values for key, values in lists.items() if key in rule.settings()}
         if wants_range:
             axes.setdefault(rule.knob, list(rule.usual_values()))
-        count = math.prod(map(len, axes.values()))
-        check_memory(
-            f"a grid of {count:,} points and {count * rows:,} rows",
-            count * (4000 + ROW_BYTES * rows),
-        )
+        count += math.prod(map(len, axes.values()))
+        what = f"a grid of {count:,} points and {count * rows:,} rows"
+        check_memory(what, count * (_POINT_BYTES + _ROW_BYTES * rows))
         combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
         points = [_point(name, rule, changes) for changes in combinations]
         _check_each_value_works(axes, combinations, points)
@@ -80,11 +80,11 @@ def _rules(methods: Any) -> list[tuple[str, Method, bool]]:
     rules = []
     for name, given in named:
         rule = get(given)
-        bare = isinstance(given, str) and not given.endswith(".json") and ":" not in given
-        bare = bare and f",{rule.knob}=" not in given.replace(" ", "")
-        rules.append(
-            (rule.name if name is None else str(name), rule, bare or isinstance(given, type))
-        )
+        bare = isinstance(given, type)
+        if isinstance(given, str) and not given.endswith(".json"):
+            _, value, changes = parse(given)
+            bare = value is None and rule.knob not in changes
+        rules.append((rule.name if name is None else str(name), rule, bare))
     # Calibrations of one config have one name, so their files tell them apart.
     files = [
         i for i, (name, given) in enumerate(named) if name is None and str(given).endswith(".json")
@@ -100,26 +100,24 @@ def _point(name: str, rule: Method, changes: dict[str, Any]) -> Point:
     method, failure = None, None
     try:
         method = rule.replace(**changes)
-        settings, variant = method.settings(), method.variant()
+        settings, variant = method._stored_settings(), method.variant()
     except ValueError as error:
-        failure, settings = f"ValueError: {error}", rule.settings() | changes
+        failure, settings = f"ValueError: {error}", rule._stored_settings() | changes
         variant = rule.variant() | {key: x for key, x in changes.items() if key != rule.knob}
-    words = " ".join(f"{key}={plain(x)}" for key, x in variant.items())
-    return Point(name, words, {key: plain(x) for key, x in settings.items()}, method, failure)
+    words = " ".join(assignments(variant))
+    return Point(name, words, {key: as_cell(x) for key, x in settings.items()}, method, failure)
 
 
 def _check_each_value_works(
     axes: dict[str, list[Any]], combinations: list[dict[str, Any]], points: list[Point]
 ) -> None:
     """Two values may clash, which fails that point alone. One that never works is a mistake."""
-    for name, values in axes.items() if any(point.failure for point in points) else ():
-        for value in values:
-            with_it = [
-                p for p, used in zip(points, combinations, strict=True) if used[name] is value
-            ]
-            if all(point.failure for point in with_it):
-                cause = str(with_it[0].failure).removeprefix("ValueError: ")
-                raise ValueError(f"{with_it[0].name}: {cause}")
+    pairs = list(zip(points, combinations, strict=True))
+    for name in axes:
+        working = {id(used[name]) for point, used in pairs if not point.failure}
+        for point, used in pairs:
+            if id(used[name]) not in working:
+                raise ValueError(f"{point.name}: {str(point.failure).removeprefix('ValueError: ')}")
 
 
 def _check_same_rule(first: Point, second: Point) -> None:
@@ -135,8 +133,5 @@ def _check_same_rule(first: Point, second: Point) -> None:
 
 def _hidden(method: Method) -> Any:
     """What tells two rules apart though their settings read the same."""
-    if isinstance(method, Calibration):
-        return method.delta
-    return (
-        method.preset if isinstance(method, FFD) else digest(list(method.settings().values())[1:])
-    )
+    by_head = getattr(method, "delta", None)
+    return digest([*list(method.settings().values())[1:], isinstance(by_head, Mapping) and by_head])
