@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -24,6 +25,14 @@ def require(purpose: str, extra: str, *packages: str) -> None:
         raise MissingDependencyError(
             f'{purpose} needs {" and ".join(missing)}. Run: pip install "ffd-lab[{extra}]".{note}'
         )
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """A warning that points at the user's own line, however deep in the package it arises."""
+    level, frame, package = 2, sys._getframe(1), str(Path(__file__).parent)
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[T]) -> T:

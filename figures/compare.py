@@ -3,15 +3,15 @@
 It writes its tables into data/, and its unfinished work in FOLDER, so that it can resume.
 """
 
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import ffd_lab as ffd
-from ffd_lab.methods import Method, mass_above, top
+from ffd_lab.methods import FFD, mass_above, top, weights_of
 
 HERE = Path(__file__).parent / "data"
 ENDS = "sink_tokens=16,recent_tokens=128"
@@ -35,44 +35,24 @@ CHANGES = {
     ],
     "lean": ["bits=1", "compensate=false", "pseudo_max=refined"],
 }
-CENTERED = ffd.methods.get("centered")
-
-
-class OnTheScan(Method):
-    """`centered` with another rule in the place of top-δ."""
-
-    gqa = "as for the oracles"
-
-    def scan(self, head):
-        return CENTERED.scan(head)
-
-    def select(self, head, scan):
-        return self.choose(scan.scores) | CENTERED.replace(delta=0).select(head, scan)
-
-    def nbytes(self, head, scan, kept):
-        return CENTERED.nbytes(head, scan, kept)
-
-    def attend(self, head, scan, kept):
-        return CENTERED.attend(head, scan, kept)
 
 
 @dataclass
-class ScanTopK(OnTheScan):
+class ScanTopK(FFD):
     budget: float = 0.1
-    name = "centered-top-k"
+    name, shared_scan = "centered-top-k", True
 
-    def choose(self, scores):
-        weights = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
-        return top(weights.sum(axis=0), self.budget)
+    def choose(self, head, scan):
+        return top(weights_of(scan.scores).sum(axis=0), self.budget)
 
 
 @dataclass
-class ScanTopP(OnTheScan):
+class ScanTopP(FFD):
     p: float = 0.95
-    name = "centered-top-p"
+    name, shared_scan = "centered-top-p", True
 
-    def choose(self, scores):
-        return (mass_above(scores) < self.p).any(axis=0)
+    def choose(self, head, scan):
+        return mass_above(scan.scores) < self.p
 
 
 def compare(folder):
@@ -90,10 +70,10 @@ def compare(folder):
 
     calibrated = []
     for preset in ("centered", "lean"):
-        if not (path := HERE / f"smollm2_{preset}.json").exists():
-            ffd.sweeps.fit(tune, config=ffd.Config.preset(preset), error=0.05, held_out=test).save(
-                path
-            )
+        if not (path := folder / f"smollm2_{preset}.json").exists():
+            config = ffd.Config.preset(preset)
+            ffd.sweeps.fit(tune, config=config, error=0.05, held_out=test).save(path)
+        shutil.copy(path, HERE)
         calibrated.append(path)
     ours = ["released", "paper", "centered", "lean", "lean,bits=1", "narrow", *calibrated]
     table = swept("comparison", ours + PEERS, shift=[-4, -3, -2, -1, 0, 1, 2, 3])

@@ -15,7 +15,7 @@ from ffd_lab.hf import models
 
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 TOKENS, ANSWER = 8192, 7
-STEPS = range(TOKENS - 1, TOKENS - 1024, -67)  # 16 late tokens, with tails of many lengths
+SPREAD = {"steps": 8, "spread": True, "lengths": [6144, TOKENS], "max_tokens": TOKENS}
 
 
 def source(*modules):
@@ -31,15 +31,20 @@ def record(folder):
         "test-prose": "\n".join((licences / name).read_text() for name in ("GPL-3", "GFDL-1.3")),
         "test-code": source(argparse),
     }
-    jobs = {name: (text, {"steps": STEPS, "max_tokens": TOKENS}) for name, text in texts.items()}
+    jobs = {name: (text, SPREAD) for name, text in texts.items()}
     for name, seed, depth in (("tune-needle", 0, 0.7), ("test-needle", 1, 0.3)):
         essays = licences / "MPL-1.1" if name == "tune-needle" else None
         grid = ffd.evals.needle_grid(
             tokenizer, tokens=[TOKENS], depths=[depth], seed=seed, essays=essays
         )
-        jobs[name] = grid[0].prompt, {"steps": 16, "generate": ANSWER}
+        # These steps must be the question's and the answer's. So some filler goes, to give them
+        # tails of 56 to 71 tokens: half a page on average.
+        ids = list(grid[0].prompt)
+        del ids[200 : 200 + (len(ids) + ANSWER - 71) % 128]
+        jobs[name] = ids, {"steps": 16, "generate": ANSWER}
     for name, (text, options) in jobs.items():
-        trace = ffd.hf.capture(model, text, tokenizer=tokenizer, history=True, **options)
+        history = name.startswith("test")
+        trace = ffd.hf.capture(model, text, tokenizer=tokenizer, history=history, **options)
         trace.save(folder / f"{name}.safetensors")
         print(name, trace, repr(trace.text(-12)), flush=True)
 

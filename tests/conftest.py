@@ -70,12 +70,17 @@ def real_model():
 
 
 @pytest.fixture
-def mean_key(monkeypatch):
-    """A user's rule, registered for this test alone."""
+def user_rules(monkeypatch):
+    """A user's rules by name, registered for this test alone."""
     from ffd_lab.methods import registry
 
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
-    return runpy.run_path(str(ROOT / "tests/user_rules.py"), run_name="notebook")["MeanKey"]
+    return runpy.run_path(str(ROOT / "tests/user_rules.py"), run_name="notebook")
+
+
+@pytest.fixture
+def mean_key(user_rules):
+    return user_rules["MeanKey"]
 
 
 @pytest.fixture

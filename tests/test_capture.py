@@ -47,6 +47,10 @@ def test_values_and_generated_tokens_are_the_models():
         ("past the model's window of 1,024", "llama", {}, {"generate": 1000}),
         ("layers.0. must be from 0 to 1", "llama", {}, {"layers": [2]}),
         ("steps.0. must be from 0 to 29", "llama", {}, {"steps": [30]}),
+        ("lengths.0. must be from 1 to 30", "llama", {}, {"lengths": [31]}),
+        ("spread takes at most", "llama", {}, {"spread": True}),
+        ("not their positions", "llama", {}, {"steps": [3], "spread": True}),
+        ("chat applies to a string", "llama", {}, {"chat": True}),
         ("tokenizer", "llama", {}, {"text": "words"}),
         ("text.1. must be from 0 to 99", "llama", {}, {"text": [1, 100]}),
     ],
@@ -87,3 +91,28 @@ def test_rope_that_depends_on_the_length():
     np.testing.assert_allclose(trace.explain(ffd.Config(), 1).weights[0], stock, atol=1e-4)
     with pytest.raises(ValueError, match="LongRoPE"):
         capture(model, ids[0, :519], generate=3, progress=False)
+
+
+@pytest.mark.parametrize("steps", [1, 4, 16, 128])
+def test_spread_steps_have_the_usual_tail_at_each_length(steps):
+    options = {"steps": steps, "spread": True, "lengths": [300, 512], "progress": False}
+    trace = capture(tiny("llama", num_hidden_layers=1), prompt(600)[0], **options)
+    rows = ffd.sweep(trace, "lean:1", by="step", heads=0)
+    for end, (length, part) in zip([300, 512], rows.groupby("context_length"), strict=True):
+        tokens = np.array(trace.positions)[part.step] + 1
+        assert end - 128 < tokens.min() <= length == tokens.max() <= end
+        assert len(set(tokens % 128)) == steps
+        assert np.mean(tokens % 128) == pytest.approx(63.5, abs=0.5)
+
+
+def test_the_chat_template_goes_round_a_text_that_is_cut_to_fit(real_model):
+    model, tokenizer = real_model
+    text, options = "Count: " + "one, " * 40, {"tokenizer": tokenizer, "layers": [0], "chat": True}
+    turns = [{"role": "user", "content": text}]
+    whole = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    assert capture(model, text, progress=False, **options).text() == whole
+    cut = capture(model, text, max_tokens=50, progress=False, **options)
+    assert len(cut.tokens) == 50
+    assert cut.text().endswith("<|im_end|>\n<|im_start|>assistant\n")
+    with pytest.raises(ValueError, match="no room for the text"):
+        capture(model, text, max_tokens=5, **options)

@@ -302,14 +302,15 @@ def test_an_interrupted_run_resumes_with_nothing_lost_or_doubled(tmp_path, monke
 
 def test_results_of_version_1_open_whole(tmp_path):
     table = evals.load(path := ROOT / "tests/data/results_v1.jsonl")
+    assert table.counting.tolist() == ["all", "earlier"]
     assert table[
         ["task", "sample", "tokens", "setting", "score", "prediction", "kept", "model"]
     ].to_numpy().tolist() == [
         ["vt", 0, 9, "dense", 1.0, "é", 1.0, "m"],
         ["vt", 0, 9, "centered:5", 0.5, "b", 0.25, "m"],
     ]
-    (newer := tmp_path / "r").write_text(path.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ValueError, match="format version 2"):
+    (newer := tmp_path / "r").write_text(path.read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(ValueError, match="format version 3"):
         evals.load(newer)
 
 

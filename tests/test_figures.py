@@ -12,7 +12,7 @@ from support import ROOT, peaked, python, small_trace
 import ffd_lab as ffd
 from ffd_lab import Config, figures
 from ffd_lab.figures.build import FIGURES, build
-from ffd_lab.plots.style import method_style
+from ffd_lab.plots.style import distance, method_style, styles_of
 
 
 def drawn(ax):
@@ -143,3 +143,106 @@ def test_renamed_methods_stay_apart_and_in_the_legend():
     )
     assert len({line.get_color() for line in lines}) == len(labels) == 6
     assert lines[labels.index("Ours")].get_color() == method_style("lean")["color"]
+
+
+def test_a_crowded_figure_has_seven_curves_and_small_panels_for_the_rest():
+    large, *small = (ax.get_legend_handles_labels()[1] for ax in figures.error_traffic().axes)
+    assert len(large) == 7
+    assert max(map(len, small)) <= 5
+    assert sorted(sum(small, large)) == sorted(set(figures.results("comparison_8k").method))
+    chosen = figures.error_traffic(main=["lean", "twilight"], width="column").axes[0]
+    assert chosen.get_legend_handles_labels()[1] == ["lean", "twilight"]
+
+
+@pytest.mark.parametrize(
+    ("x", "column"), [("layer", "layer"), ("length", "context_length"), ("kept", None)]
+)
+def test_any_figure_against_any_column_with_its_band(x, column):
+    texts = {name: small_trace(900, steps=5, seed=i) for i, name in enumerate("abc")}
+    table = ffd.sweep(texts, "lean", delta=[1, 3] if x == "kept" else 2, by="step")
+    ax = figures.curves(table, "mass", x).axes[0]
+    rows = ffd.sweeps.summary(table, column or (), interval="mass").sort_values(column or x)
+    assert len(rows) == 2
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), rows[[column or x, "mass"]])
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert set(band) == {*rows.mass_low, *rows.mass_high}
+    assert ax.texts[0].get_text() == "95% bands over 3 texts"
+    assert not figures.curves(table, "mass", x, bands=False).axes[0].collections
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_users_rules_stand_apart_from_those_beside_them(seed):
+    rng = np.random.default_rng(seed)
+    names = [
+        f"Rule{seed}",
+        *map(str, rng.choice(ffd.methods.names(), 4, replace=False)),
+        f"{seed}b",
+    ]
+    colours = [style["color"] for style in styles_of(names).values()]
+    assert distance(colours[0], colours[1:]) > 0.1
+    assert distance(colours[-1], colours[:-1]) > 0.1
+    assert distance("black", ["white"]) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_canvas_looks_like_the_built_in_figures():
+    with figures.canvas() as (_, ax):
+        (line,) = ax.plot([0, 1], label="mine")
+        assert not ax.legend().get_frame_on()
+    built_in = figures.pseudo_max_gap().axes[0]
+    for side in ax.spines:
+        assert ax.spines[side].get_visible() == built_in.spines[side].get_visible()
+    assert line.get_color() == method_style("centered")["color"]
+
+
+def test_a_rule_with_no_threshold_is_drawn_at_its_exact_scores(example):
+    step = example.explain("quest:0.1", 18, 2)
+    ax, own = figures.block_scores(step, 7).axes
+    x, y = drawn(ax)["kept"].get_data()
+    np.testing.assert_array_equal(y, step.exact_block_scores[0, 7, (x // 16).astype(int)])
+    np.testing.assert_array_equal(own.lines[0].get_ydata(), step.scan_block_scores[0, 7])
+    assert "threshold" not in drawn(ax)
+    assert figures.kept_by_head("streaming:0.25").axes[0].images[0].get_array().shape == (9, 4)
+
+
+def test_tables_for_a_paper():
+    columns = {
+        0.05: [0.1234, 0.1231, 0.5],
+        "0.05_low": [0.1, 0.12, np.nan],
+        "0.05_high": [0.13, 0.2, np.nan],
+    }
+    table = pd.DataFrame(columns, pd.Index(["a_1", "**b**", "c"], name="method")).rename_axis(
+        columns="kl"
+    )
+    options = {
+        "plus_minus": True,
+        "best": "min",
+        "headers": {"method": "Rule #"},
+        "caption": "5% $x$\n# y",
+    }
+    assert ffd.tables.to_latex(table, label="tab:a", **options).split("\n") == [
+        r"\begin{table}",
+        r"\centering",
+        r"\caption{5\% \$x\$ \# y}",
+        r"\label{tab:a}",
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"Rule \# & At KL from dense 0.05 \\",
+        r"\midrule",
+        r"a\_1 & \textbf{0.123} $\pm$ 0.023 \\",
+        r"{*}{*}b{*}{*} & \textbf{0.123} $\pm$ 0.077 \\",
+        r"c & 0.500 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+        "",
+    ]
+    lines = ffd.tables.to_markdown(table, digits=4, **options).split("\n")
+    assert lines[0] == r"**Table:** 5% \$x\$ # y"
+    assert lines[4:6] == ["| a_1 | 0.1234 ± 0.0234 |", r"| \*\*b\*\* | **0.1231** ± 0.0769 |"]
+    for bad, message in [
+        ({"best": "least"}, "best must be one of"),
+        ({"best": {"kl": "min"}}, "a column in best"),
+        ({"caption": "c", "label": "a}b"}, "label takes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ffd.tables.to_latex(table, **bad)

@@ -1,5 +1,6 @@
 """Any rule under generate() and in evaluations, and the history that H2O needs."""
 
+import copy
 import os
 import signal
 
@@ -94,6 +95,87 @@ def test_h2o_evicts_for_good_and_its_history_follows_the_beams():
                 models.feed(model, ids[:, :1], cache)
 
 
+@pytest.mark.parametrize("config", [Config.lean(0), Config.centered(1), Config.released(2)])
+def test_a_run_and_an_evaluation_count_as_a_sweep_does(config):
+    model, ids = tiny("llama", num_hidden_layers=1), prompt(384)[0].tolist()
+    trace = capture(model, ids[:-1], steps=4, dtype="float32", progress=False)
+    row = ffd.sweeps.summary(ffd.sweep(trace, config)).iloc[0]
+    table = evals.run(
+        model, None, [evals.Sample("t", 0, ids[:-4], ids[-4:])], [config], progress=False
+    )
+    shares = ["kept", "traffic", "tail_traffic", "usual_tail_traffic"]
+    for found in (table, evals.summary(table), ffd.sweeps.summary(table)):
+        assert found.iloc[1][shares].tolist() == pytest.approx(row[shares].tolist(), rel=2e-3)
+    assert row.kept > row.tail_traffic == pytest.approx(125.5 / 381.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("Rotating", 3), ("Sticky", 1)])
+def test_a_rule_with_state_gives_the_same_figures_in_a_model_and_a_sweep(user_rules, name, layers):
+    """Beyond the first layer a model's queries depend on the rule, which only Rotating ignores."""
+    model, rule = tiny("llama", num_hidden_layers=layers), user_rules[name]()
+    with enable(model, rule) as run:
+        generate(model, prompt(9, seed=3), 3)  # its state must not reach the next text
+        output = generate(model, prompt(70), 7)
+    trace = capture(model, output.sequences[0, :-1], steps=6, dtype="float32", progress=False)
+    swept = ffd.sweep(trace, rule, by="step").sort_values(["step", "layer"])
+    figures = ["kept", "traffic"]
+    np.testing.assert_allclose(run.table()[figures][2 * layers :], swept[figures])
+    if layers == 1:
+        seen, attention = [], model.model.layers[0].self_attn
+        attention.o_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+        with enable(model, rule):
+            generate(model, prompt(70), 7)
+        np.testing.assert_allclose(
+            seen[-1].ravel(), trace.explain(rule, 0).output.ravel(), atol=1e-4
+        )
+
+
+def test_rows_beams_and_copies_each_keep_their_own_state(user_rules):
+    model, rows = tiny("llama"), [prompt(n, seed=n)[0] for n in (60, 45)]
+    with enable(model, user_rules["Sticky"]()), torch.no_grad():
+        together = generate(model, left_padded(*rows), 6)
+        for b, row in enumerate(rows):
+            alone = generate(model, row[None], 6)
+            np.testing.assert_allclose(together.logits[:, b], alone.logits[:, 0], atol=2e-3)
+        options = {"num_beams": 4, "num_return_sequences": 4, "length_penalty": 0.0}
+        beams = generate(model, rows[0][None], 7, output_scores=True, **options)
+        for sequence, expected in zip(beams.sequences, beams.sequences_scores, strict=True):
+            logits, cache, score = *models.feed(model, rows[0][None], None), 0
+            for token in sequence[60:]:
+                score += logits[0].log_softmax(-1)[token].item()
+                models.feed(model, token[None, None], copy.deepcopy(cache))
+                logits, cache = models.feed(model, token[None, None], cache)
+            assert score == pytest.approx(expected.item(), abs=1e-3)
+
+
+@torch.no_grad()
+def test_state_never_outlives_its_tokens(user_rules):
+    model, ids = tiny("llama"), prompt(40)
+    with enable(model, user_rules["Rotating"]()):
+        first, cache = models.feed(model, ids[:, -1:], models.feed(model, ids[:, :-1], None)[1])
+        cache.crop(-1)  # back to the prompt, where there was no state
+        assert torch.equal(models.feed(model, ids[:, -1:], cache)[0], first)
+        models.feed(model, ids[:, -1:], cache)
+        cache.crop(-1)
+        with pytest.raises(ValueError, match="state from tokens that are gone"):
+            models.feed(model, ids[:, -1:], cache)
+        with pytest.raises(ValueError, match="drafts"):
+            generate(model, prompt(20).repeat(1, 3), 9, prompt_lookup_num_tokens=3)
+
+
+def test_a_rule_that_changes_itself_is_told_in_a_model_too(mean_key):
+    class Sly(mean_key):
+        def scan(self, head):
+            self.latest = len(head.k)
+            return super().scan(head)
+
+    model, sample = tiny("llama"), evals.Sample("t", 0, [5] * 30, [6])
+    with pytest.warns(UserWarning, match="'latest'.*stateful = True"), enable(model, Sly()):
+        generate(model, prompt(30), 2)
+    with pytest.warns(UserWarning, match="'latest'.*stateful = True"):
+        evals.run(model, None, [sample], [Sly()], progress=False)
+
+
 def test_a_calibration_gives_each_head_its_delta():
     model, ids, found = tiny("llama"), prompt(90), Calibration.load(CALIBRATION)
     with enable(model, found.config, delta=found.delta):
@@ -114,7 +196,9 @@ def test_a_calibration_gives_each_head_its_delta():
 
 
 @pytest.mark.parametrize("loads", [False, True])
-def test_evaluation_on_a_cluster_that_loses_a_worker(mean_key, cluster, tmp_path, loads):
+def test_evaluation_on_a_cluster_that_loses_a_worker(
+    user_rules, mean_key, cluster, tmp_path, loads
+):
     model, parent, mark = tiny("llama"), os.getpid(), str(tmp_path / "killed")
 
     class Fatal(mean_key):
@@ -127,6 +211,7 @@ def test_evaluation_on_a_cluster_that_loses_a_worker(mean_key, cluster, tmp_path
     texts = [prompt(n + 2, seed=n)[0].tolist() for n in range(60, 65)]
     samples = [evals.Sample("text", i, ids[:-2], ids[-2:]) for i, ids in enumerate(texts)]
     settings = {"mine": Fatal, "h2o": "h2o:0.3", "ffd": Config.lean(1, page_size=16)}
+    settings["sticky"] = user_rules["Sticky"]
     expected = evals.run(model, None, samples, settings, progress=False)
     given = (lambda: model) if loads else model
     table = evals.run(given, None, samples, settings, client=cluster, progress=False)

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.spatial.distance import cosine
 from support import ROOT, python, small_trace
 
 import ffd_lab as ffd
@@ -16,10 +18,11 @@ from ffd_lab import Config, sweep
 from ffd_lab.cli import main
 from ffd_lab.methods import Scan, top
 from ffd_lab.methods.identity import identify
-from ffd_lab.sweeps import pareto, summary, traffic_at, unit
+from ffd_lab.sweeps import summary, traffic_at, unit
+from ffd_lab.sweeps.metrics import LATER_METRICS
 from ffd_lab.sweeps.unit import FIGURES
 
-TRACE = small_trace()
+TRACE, DATA = small_trace(), ROOT / "tests/data"
 
 
 def assert_same(a, b):
@@ -35,6 +38,8 @@ def test_each_figure_against_its_definition(example):
     read = np.pad(step.attended[0].repeat(16, 1), ((0, 0), (0, tokens - sealed)), constant_values=1)
     used = np.hstack([step.refined_scores[0], exact[:, sealed:]])
     seen = np.hstack([step.scan_scores[0], exact[:, sealed:]])
+    own = step.scan_block_scores[0] >= step.pseudo_max[0, :, None] - 4
+    ends_of_text = np.isin(range(sealed // 16), [0, *range(sealed // 16 - 8, sealed // 16)])
     for h, row in rows.iterrows():
         blocks = pd.DataFrame({"exact": exact[h], "seen": seen[h]}).groupby(np.arange(tokens) // 16)
         best, strong = blocks.exact.idxmax(), blocks.exact.max() >= exact[h].max() - 5
@@ -48,6 +53,11 @@ def test_each_figure_against_its_definition(example):
             "error": step.error[0, h],
             "lse_error": abs(np.logaddexp.reduce(used[h, read[h]]) - np.logaddexp.reduce(exact[h])),
             "rank_correlation": blocks.max().corr("spearman").iloc[0, 1],
+            "rank_correlation_16": blocks.max().corr("spearman").iloc[0, 1],
+            "own_kept": (tokens - sealed + 16 * (own[h] | ends_of_text).sum()) / tokens,
+            "output_cosine": 1 - cosine(step.output[0, h], step.dense_output[0, h]),
+            "tail_traffic": (tokens - sealed) / tokens,
+            "usual_tail_traffic": np.mean(range(128)) / tokens,
             "max_gap": step.true_max[0, h] - step.pseudo_max[0, h],
         }
         assert row[list(expected)].to_dict() == pytest.approx(expected)
@@ -127,9 +137,13 @@ def test_scores_are_computed_once_only_for_a_rule_that_allows_it(mean_key):
             return super().select(head, self.latest)
 
     expected = sweep(TRACE, Counting)
-    assert len(calls) == 2 * 2 * 3
-    for rule in (AllInScan, Derived, Stateful):
+    assert len(calls) == 2 * (2 * 3 + 2)  # in each layer, two more check the declaration
+    for rule in (AllInScan, Derived):
         assert_same(sweep(TRACE, rule)[list(FIGURES)], expected[list(FIGURES)])
+    with pytest.warns(UserWarning, match="its own attribute 'latest'"):
+        assert_same(sweep(TRACE, Stateful)[list(FIGURES)], expected[list(FIGURES)])
+    with pytest.warns(UserWarning, match="declares shared_scan, but its scan or attend changes"):
+        assert sweep(TRACE, type("False", (AllInScan,), {"shared_scan": True})).error.isna().all()
 
 
 @pytest.mark.parametrize(
@@ -270,35 +284,30 @@ def test_memory_is_flat_in_layers_and_traces(tmp_path):
     assert peak(6, 4) < 1.1 * peak(2, 1)
 
 
-def made_up(**curves):
-    rows = [
-        {"method": name[0], "variant": name, "value": i, "traffic": x, "error": y}
-        for name, points in curves.items()
-        for i, (x, y) in enumerate(points)
-    ]
-    table = pd.DataFrame(rows)
-    return table.assign(samples=1, failure=None, **dict.fromkeys(set(FIGURES) - set(table), 0.0))
-
-
-def test_fronts_by_hand():
-    table = made_up(
-        a1=[(0.1, 0.4), (0.4, 0.1), (0.5, 0.2)], a2=[(0.3, 0.3), (0.9, 0)], b=[(0.35, 0.05)]
-    )
-    assert pareto(table).traffic.tolist() == [0.1, 0.3, 0.4, 0.9, 0.35]
-    assert pareto(table, by=[]).traffic.tolist() == [0.1, 0.3, 0.35, 0.9]
-    found = traffic_at(table, [0.2, 0.03, 0.5])
-    np.testing.assert_allclose(found.loc["a"], [0.2, 0.84, 0.1])
-    np.testing.assert_allclose(found.loc["b"], [0.35, np.nan, 0.35])
-
-
-def test_an_unfinished_sweep_of_version_1_resumes(tmp_path, monkeypatch):
-    old = ROOT / "tests/data/sweep_v1.csv.partial"
-    (tmp_path / old.name).write_bytes(old.read_bytes())
-    trace, ran, run = ROOT / "tests/data/trace_v1_history.safetensors", [], unit.run
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unfinished_sweep_of_each_version_resumes(tmp_path, monkeypatch, recwarn, version):
+    (tmp_path / "a.csv.partial").write_bytes((DATA / f"sweep_v{version}.csv.partial").read_bytes())
+    trace, ran, run = DATA / "trace_v1_history.safetensors", [], unit.run
     monkeypatch.setattr(unit, "run", lambda *arguments: ran.append(1) or run(*arguments))
-    table = sweep(trace, ["h2o:0.5", "lean:1"], output=tmp_path / "sweep_v1.csv")
+    table = sweep(trace, ["h2o:0.5", "lean:1"], output=tmp_path / "a.csv")
     assert len(ran) == 1
-    assert_same(table, sweep(trace, ["h2o:0.5", "lean:1"]))
+    assert any("an earlier ffd_lab" in str(x.message) for x in recwarn) == (version == 1)
+    expected = sweep(trace, ["h2o:0.5", "lean:1"])
+    if version == 1:
+        expected.loc[0, list(LATER_METRICS)] = np.nan
+    assert_same(table, expected)
+
+
+def test_version_1_goes_on_under_its_own_names_and_drops_keys_charged_twice(tmp_path, monkeypatch):
+    (tmp_path / "a.csv.partial").write_bytes((DATA / "sweep_v1_config.csv.partial").read_bytes())
+    rules, ran, run = [Config.released(5), "sparq:0.5,channels=1", "quest:0.5"], [], unit.run
+    monkeypatch.setattr(unit, "run", lambda task: ran.append(task.methods[0].name) or run(task))
+    for _ in ("unfinished", "finished"):
+        with warnings.catch_warnings(action="ignore"):
+            table = sweep(DATA / "trace_v1_history.safetensors", rules, output=tmp_path / "a.csv")
+        assert table.method.tolist() == ["paper", "sparq", "quest"]
+        assert table.traffic[1] == pytest.approx(0.5 + table.kept[1] / 2)
+    assert ran == ["sparq", "quest"]
 
 
 def test_a_scan_cannot_be_changed_under_other_points(mean_key):

@@ -154,3 +154,22 @@ def test_synthetic_structure_and_seed():
     assert not np.array_equal(trace.layer(0).k, traces.synthetic(2048, seed=4, **sizes).layer(0).k)
     with pytest.raises(ValueError, match="GB of memory"):
         traces.synthetic(10**12)
+
+
+def test_finding_a_phrase_and_the_heads_that_attend_to_it(example):
+    planted, answered = example.find("Purple\n walrus")
+    assert example.text(planted.start, planted.stop) == " purple walrus"
+    assert answered.start > 4280
+    found = example.heads_attending("purple walrus")
+    assert len(found) == 4 * 9
+    assert [x.weight for x in found] == sorted((x.weight for x in found), reverse=True)
+    for layer, head, step, weight in found[:3]:
+        weights = example.explain(ffd.Config(), layer, step).weights[0, head]
+        assert weight == pytest.approx(weights[planted].sum())
+    assert found[0][:2] == (18, 7)
+    assert example.find("walrus.*") == []
+    with pytest.raises(ValueError, match="does not hold 'zebra'"):
+        example.heads_attending("zebra")
+    x = np.ones((1, 5, 2))
+    split = traces.from_arrays(x[:, :1], x, x, tokens=["a ", "", "", "🦭", "!"])
+    assert split.find("🦭") == [range(1, 4)]

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -41,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            options.run(options)
     except (ValueError, OSError, MemoryError) as error:
         print(f"ffd-lab: error: {error}", file=sys.stderr)
         return 1
@@ -49,3 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("ffd-lab: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    print(f"ffd-lab: warning: {message}", file=sys.stderr)

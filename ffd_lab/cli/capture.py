@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = parser.add_mutually_exclusive_group().add_argument
     steps("--steps", type=int, help="record this many last tokens' queries; default: 8")
     steps("--positions", type=int, nargs="+", help="record the queries of these tokens instead")
+    add("--spread", action="store_true", help="spread the steps over a page, to compare rules")
+    add("--lengths", type=length, nargs="+", help="take the steps at each of these lengths")
+    add("--chat", action="store_true", help="make the text a user's turn in the chat template")
     add("--generate", type=int, help="add this many tokens by greedy decoding")
     add("--max-tokens", type=length, help="cut the text to this length first")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16")
@@ -35,6 +38,7 @@ def run(options: argparse.Namespace) -> None:
 
     options.steps = options.positions or options.steps
     names = ("revision", "layers", "steps", "generate", "max_tokens", "dtype", "history")
-    trace = hf.capture(options.model, text, **given(options, *names))
+    chosen = given(options, *names, "spread", "lengths", "chat")
+    trace = hf.capture(options.model, text, **chosen)
     trace.save(options.output)
     print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

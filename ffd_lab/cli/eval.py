@@ -12,6 +12,9 @@ from ffd_lab._files import check_writable, read_text
 from ffd_lab.cli import options as shared
 from ffd_lab.cli.options import given, length
 
+_NOT_PRINTED = ["method", "variant", "knob", "value", "replicates", "resampled", "counting"]
+_NOT_PRINTED += ["score_low", "score_high", "tail_traffic", "usual_tail_traffic"]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = parser.add_subparsers(required=True, metavar="SUITE", dest="suite")
@@ -22,13 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         shared.add_model(command)
         shared.add_rules(command)
+        shared.add_grid(command)
         add = command.add_argument
         add(
             "--settings",
             nargs="+",
             default=["centered:5"],
             metavar="RULE:VALUE",
-            help="such as quest:0.1, or a calibration's file; default: centered:5",
+            help="such as quest:0.1, a calibration's file, or a name with --delta or the like; "
+            "default: centered:5",
         )
         add("-o", "--output", type=Path, help="a JSON Lines file for each sample's result; resumes")
         add("--summary", type=Path, help="write the summary as CSV")
@@ -69,9 +74,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     shared.load_rules(options.rules)
-    if bare := [x for x in options.settings if ":" not in x and not x.endswith(".json")]:
-        raise ValueError(f"a setting must be PRESET:DELTA or RULE:VALUE, got {bare[0]!r}")
+    grid = shared.grid(options, options.settings)
     settings = {text: ffd_lab.methods.get(text) for text in options.settings}
+    for text, rule in settings.items():
+        if ":" not in text and not text.endswith(".json") and rule.knob not in grid:
+            raise ValueError(
+                f"a setting must be PRESET:DELTA or RULE:VALUE, such as centered:5, or have values "
+                f"for its knob {rule.knob}, got {text!r}"
+            )
     shared.check_table_output(options.summary)
     if options.output and check_writable(options.output).resolve() == (
         options.summary and options.summary.resolve()
@@ -85,15 +95,18 @@ def run(options: argparse.Namespace) -> None:
     samples = _samples(options, tokenizer)
     load = partial(_load, options.model, options.revision, options.dtype)
     with shared.cluster(options.scheduler) as client:
-        table = evals.run(load, tokenizer, samples, settings, output=options.output, client=client)
+        table = evals.run(
+            load, tokenizer, samples, settings, output=options.output, client=client, **grid
+        )
     summary = evals.summary(table)
     if options.summary:
         tables.write(summary.assign(**table.attrs["model"]), options.summary)
     if options.suite == "needles":
-        grid = table.pivot_table("score", ["setting", "length"], "depth", sort=False)
-        print(grid.to_string(float_format="{:.2f}".format))
+        cells = table.pivot_table("score", ["setting", "length"], "depth", sort=False)
+        print(cells.to_string(float_format="{:.2f}".format))
     else:
-        print(summary.to_string(index=False, float_format="{:.4g}".format))
+        shown = summary.drop(columns=_NOT_PRINTED, errors="ignore")
+        print(shown.to_string(index=False, float_format="{:.4g}".format))
 
 
 def _load(*arguments: Any) -> Any:

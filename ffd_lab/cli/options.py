@@ -11,6 +11,8 @@ from ffd_lab._checks import require
 from ffd_lab._files import check_writable, has_content
 from ffd_lab.config import PRESETS, Config
 
+_COMMON = ("delta", "budget", "p", "bits", "block_size", "page_size", "residual")
+
 
 def length(text: str) -> int:
     """A number of tokens: 4096, 4K or 1M."""
@@ -21,6 +23,29 @@ def length(text: str) -> int:
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """The options that were typed. The others keep the defaults of the function that is called."""
     return {name: x for name in names if (x := getattr(options, name)) is not None}
+
+
+def add_grid(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for name in _COMMON:
+        add(f"--{name.replace('_', '-')}", nargs="+", metavar="X", help="values to try")
+    add("--set", nargs="+", action="extend", metavar="NAME=X,Y", help="any other setting")
+
+
+def grid(options: argparse.Namespace, rules: list[str]) -> dict[str, list[Any]]:
+    from ffd_lab.methods import get
+    from ffd_lab.methods.spelling import parse_value
+
+    typed = given(options, *_COMMON)
+    usual = {key: x for rule in rules for key, x in get(rule).settings().items()}
+    for text in options.set or ():
+        name, equals, values = text.partition("=")
+        if not equals or name not in usual:
+            raise ValueError(f"--set takes NAME=X,Y with a name from {list(usual)}, got {text!r}")
+        if name in typed:
+            raise ValueError(f"{name} is given twice: list its values in one place")
+        typed[name] = values.split(",")
+    return {name: [parse_value(x, usual.get(name)) for x in each] for name, each in typed.items()}
 
 
 def add_rules(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ffd_lab.cli.options import add_rules, cluster, load_rules
-
-_COMMON = ("delta", "budget", "p", "bits", "block_size", "page_size", "residual")
+from ffd_lab.cli.options import add_grid, add_rules, cluster, given, grid, load_rules
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,16 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="names, points such as quest:0.1,block_size=32, calibration files, or 'all'; "
         "default: centered",
     )
-    for name in _COMMON:
-        add(f"--{name.replace('_', '-')}", nargs="+", metavar="X", help="values to try")
-    add(
-        "--set",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=X,Y",
-        help="any other setting",
-    )
+    add_grid(parser)
     for name in ("layers", "heads", "steps"):
         add(f"--{name}", type=int, nargs="+", help="default: all")
     add(
@@ -43,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     load_rules(options.rules)
-    from ffd_lab import sweeps
+    from ffd_lab import sweeps, tables
     from ffd_lab._checks import check_number
     from ffd_lab.sweeps.runner import FailedPoints
 
     errors = [check_number("--errors", level, 1e-12) for level in options.errors]
     methods, shared = _methods(options), ("layers", "heads", "steps", "by", "output", "jobs")
-    arguments: Any = {name: getattr(options, name) for name in shared} | _settings(options, methods)
+    arguments: Any = given(options, *shared) | grid(options, methods)
     with (
         cluster(options.scheduler) as client,
         warnings.catch_warnings(action="ignore", category=FailedPoints),
@@ -63,7 +52,8 @@ def run(options: argparse.Namespace) -> None:
         shown.append("error_p95")
         print(good[shown].to_string(index=False, max_rows=40, **style))
         print("\nTraffic at equal error")
-        print(sweeps.traffic_at(table, errors, by=["method", "variant"]).to_string(**style))
+        found = sweeps.traffic_at(table, errors, by=["method", "variant"])
+        print(tables.to_markdown(found), end="")
     if len(failed):
         lines = [
             f"  {row.method} ({row.variant}) at {row.knob}={row.value}: {row.failure}"
@@ -83,19 +73,3 @@ def _methods(options: argparse.Namespace) -> list[str]:
     if left_out := [name for name in methods.names() if name not in usable]:
         print(f"Left out, since a trace has no attention history: {', '.join(left_out)}")
     return usable + [name for name in options.methods if name != "all"]
-
-
-def _settings(options: argparse.Namespace, names: list[str]) -> dict[str, list[Any]]:
-    from ffd_lab.methods.registry import get
-    from ffd_lab.methods.spelling import parse_value
-
-    typed = {name: getattr(options, name) for name in _COMMON if getattr(options, name)}
-    usual = {key: x for name in names for key, x in get(name).settings().items()}
-    for text in options.set:
-        name, equals, values = text.partition("=")
-        if not equals or name not in usual:
-            raise ValueError(f"--set takes NAME=X,Y with a name from {list(usual)}, got {text!r}")
-        if name in typed:
-            raise ValueError(f"{name} is given twice: list its values in one place")
-        typed[name] = values.split(",")
-    return {name: [parse_value(x, usual.get(name)) for x in each] for name, each in typed.items()}

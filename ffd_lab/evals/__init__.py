@@ -2,9 +2,7 @@
 
 from ffd_lab._checks import require
 
-require(
-    "ffd_lab.evals", "hf", "torch", "transformers", "scipy", "wonderwords", "rouge", "rapidfuzz"
-)
+require("ffd_lab.evals", "hf", "torch", "transformers", "wonderwords", "rouge", "rapidfuzz")
 
 from ffd_lab.evals.long_bench import LONGBENCH_TASKS, longbench  # noqa: E402
 from ffd_lab.evals.results import load  # noqa: E402

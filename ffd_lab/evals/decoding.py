@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from ffd_lab.config import Config
-from ffd_lab.hf import enable, models
+from ffd_lab.hf import Run, enable, models
 from ffd_lab.methods import Method
-from ffd_lab.reference import Reads
+from ffd_lab.reference.reads import Reads, total
 
 DENSE = "dense"
 
@@ -23,18 +23,16 @@ def prefill(model: Any, prompt: Sequence[int], rules: Iterable[Method]) -> Any:
         return models.feed(model, torch.tensor([prompt[:-1]]), None)[1]
 
 
-@contextmanager
-def attending(model: Any, rule: Method | None) -> Iterator[dict[str, float]]:
-    """Decode under a rule, or densely. Afterwards the dictionary has "kept" and "traffic"."""
-    read = Reads(kept=1, dense=1, attended=1, tokens=1).shares()
-    if rule is None:  # on a CPU these dense steps are faster than stock ones
-        every_layer = range(model.config.get_text_config().num_hidden_layers)
-        with enable(model, Config(), dense_layers=every_layer):
-            yield read
-        return
-    with enable(model, rule) as run:
-        yield read
-    read.update(run.reads.shares())
+def attending(model: Any, rule: Method | None) -> Run:
+    """Decode under a rule, or densely. On a CPU these dense steps are faster than stock ones."""
+    every_layer = range(model.config.get_text_config().num_hidden_layers)
+    return enable(model, rule) if rule else enable(model, Config(), dense_layers=every_layer)
+
+
+def shares(run: Run, step: int | None = None) -> dict[str, float]:
+    """What a run read, or one of its steps. With no sparse layer, that is everything."""
+    reads = total(x.reads for x in run._records if step in (None, x.step))
+    return (reads if reads.tokens else Reads(kept=1, dense=1, attended=1, tokens=1)).shares()
 
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:

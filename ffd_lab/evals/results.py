@@ -1,7 +1,8 @@
 """The results file: JSON Lines, one line for the run and then one for each finished sample."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
@@ -9,13 +10,18 @@ from typing import Any
 
 import pandas as pd
 
-from ffd_lab._files import PathLike
+import ffd_lab
+from ffd_lab._files import PathLike, check_writable
 from ffd_lab._journal import Entry, Format, Journal
+from ffd_lab.config import PRESETS
 from ffd_lab.evals.samples import Sample
+from ffd_lab.evals.settings import Setting
+from ffd_lab.methods.spelling import columns_of
+from ffd_lab.reference.reads import may_charge_keys_twice
 
 _FIELDS = {"task", "sample", "fingerprint", "columns", "rows"}
 FORMAT = Format(
-    "ffd_lab.evals", 1, "evaluation results", _FIELDS, lambda x: (x["task"], x["sample"])
+    "ffd_lab.evals", 2, "evaluation results", _FIELDS, lambda x: (x["task"], x["sample"])
 )
 
 
@@ -27,12 +33,30 @@ def load(path: PathLike) -> pd.DataFrame:
     return table_of(journal.stored, journal.entries.values())
 
 
-def resume(path: Path | None, header: Entry, samples: Iterable[Sample]) -> Journal:
-    """The finished samples, if they are of this model, these settings and these very prompts."""
-    journal = Journal(FORMAT, path)
-    for name in ("model", "revision", "model_dtype", "weights", "settings"):
-        if journal.stored and (stored := journal.stored.get(name)) != header[name]:
-            raise ValueError(f"{path} is for other {name}, {stored}: use another file")
+def resume(
+    output: PathLike | None,
+    model: Entry,
+    settings: Mapping[str, Setting],
+    samples: Iterable[Sample],
+) -> tuple[Entry, Journal]:
+    """The file's header, and its finished samples. Another model, setting or prompt is refused."""
+    path = None if output is None else check_writable(output)
+    journal, allowed = (
+        Journal(FORMAT, path),
+        {str(k): x.descriptions() for k, x in settings.items()},
+    )
+    described = {name: forms[0] for name, forms in allowed.items()}
+    header = journal.stored or model | {"settings": described, "ffd_lab": ffd_lab.__version__}
+    stored = header.get("settings", {})
+    other = [
+        x for x in ("model", "revision", "model_dtype", "weights") if header.get(x) != model[x]
+    ]
+    if stored.keys() != allowed.keys() or any(stored[x] not in allowed[x] for x in stored):
+        other.append("settings")
+    if other:
+        raise ValueError(
+            f"{path} is for other {other[0]}, {header.get(other[0])}: use another file"
+        )
     for sample in samples:
         entry = journal.entries.get((sample.task, sample.index))
         if entry and entry["fingerprint"] != _fingerprint(sample):
@@ -40,7 +64,7 @@ def resume(path: Path | None, header: Entry, samples: Iterable[Sample]) -> Journ
                 f"{path} holds another sample {sample.index} of {sample.task} (a different "
                 "length, seed or text). Use another file"
             )
-    return journal
+    return header | {"points": {str(name): x.columns for name, x in settings.items()}}, journal
 
 
 def entry_of(sample: Sample, rows: list[dict[str, Any]]) -> Entry:
@@ -51,12 +75,38 @@ def entry_of(sample: Sample, rows: list[dict[str, Any]]) -> Entry:
 def table_of(header: Entry, entries: Iterable[Entry]) -> pd.DataFrame:
     origin = {name: header.get(name) for name in ("model", "revision", "model_dtype")}
     table = pd.DataFrame(
-        {"task": entry["task"], "sample": entry["sample"], **entry["columns"], **row, **origin}
+        {"task": entry["task"], "sample": entry["sample"], **entry["columns"]}
+        | {"setting": row["setting"], **_point(header, str(row["setting"])), **row}
+        | {"counting": _counting(header, row), **origin}
         for entry in entries
         for row in entry["rows"]
     )
     table.attrs["model"] = origin | {"transformers": header.get("transformers")}
     return table
+
+
+def _point(header: Entry, setting: str) -> dict[str, Any]:
+    """The setting as a sweep would name it. In version 1 it has only its name and description."""
+    if setting in header.get("points", ()):
+        return header["points"][setting]
+    described = header.get("settings", {}).get(setting, {})
+    knob, value = next(iter(described.get("settings", described).items()), (None, math.nan))
+    named = columns_of(setting)
+    return named | {"knob": knob, "value": value if math.isnan(named["value"]) else named["value"]}
+
+
+def _counting(header: Entry, row: dict[str, Any]) -> str:
+    """ "all" bytes and tokens, or as an "earlier" release counted them."""
+    described = header.get("settings", {}).get(str(row["setting"]))
+    if "tail_traffic" in row or described is None:
+        return "all"
+    name = described.get("method", "paper")  # a config's description has none
+    left_out_the_tail = name.removesuffix("-calibrated") in PRESETS
+    return (
+        "earlier"
+        if left_out_the_tail or may_charge_keys_twice(row["traffic"], row["kept"])
+        else "all"
+    )
 
 
 def _fingerprint(sample: Sample) -> str:

@@ -1,6 +1,6 @@
 """Run samples under dense attention and under each sparse setting, from one shared prefill."""
 
-import json
+import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -10,58 +10,56 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-import ffd_lab
-from ffd_lab import methods
-from ffd_lab._files import PathLike, check_writable
+from ffd_lab._checks import warn
+from ffd_lab._files import PathLike
 from ffd_lab._workers import check_workers, completed
-from ffd_lab.config import Config, settings_of, without_later_defaults
 from ffd_lab.evals import metrics, results
-from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, prefill
+from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, prefill, shares
 from ffd_lab.evals.samples import Sample
+from ffd_lab.evals.settings import expand
 from ffd_lab.evals.sharing import borrowed, sharing
 from ffd_lab.hf import models
 from ffd_lab.methods import Method
-from ffd_lab.methods.identity import identify
-from ffd_lab.methods.registry import MethodLike
 
 
 def run(
     model: Any,
     tokenizer: Any,
     samples: Sequence[Sample],
-    settings: Mapping[str, MethodLike],
+    settings: Any,
     *,
     output: PathLike | None = None,
     client: Any = None,
     progress: bool = True,
+    **grid: Any,
 ) -> pd.DataFrame:
     """A row for each sample under "dense" and under each of `settings`, with greedy decoding.
 
     Args:
         model: A loaded model, or a function that loads it. On a cluster, each worker calls that.
-        settings: By name, configs or any other rule that `methods.get` takes.
+        settings: A list of rules, as `sweep` takes it. Or a dictionary of them by name, each at
+            its own value unless `grid` gives others.
         output: Each sample is written there as it ends, and a second call goes on from that file.
         client: A Dask client, to run on its cluster.
+        **grid: Values to try, such as `delta=[3, 5, 7]`, for the rules that have that setting.
     """
     check_workers(None, client)
-    rules, samples = _check_settings(settings), _check_samples(samples)
-    described = {
-        name: without_later_defaults(settings_of(given))
-        if isinstance(given, Config)
-        else identify(rules[name])
-        for name, given in settings.items()
-    }
+    named, samples = expand(settings, grid), _check_samples(samples)
+    rules = {name: setting.rule for name, setting in named.items()}
     with sharing(model, client) as shared:
         ((_, header),) = completed(_describe, [(0, (shared, samples))], client=client)
-        header |= json.loads(json.dumps({"settings": described, "ffd_lab": ffd_lab.__version__}))
-        journal = results.resume(check_writable(output) if output else None, header, samples)
-        header, keys = journal.stored or header, [(x.task, x.index) for x in samples]
+        header, journal = results.resume(output, header, named, samples)
+        keys = [(sample.task, sample.index) for sample in samples]
         waiting = [i for i, key in enumerate(keys) if key not in journal.entries]
         tasks = ((i, (shared, tokenizer, samples[i], rules)) for i in waiting)
         bar: Any = {"initial": len(samples) - len(waiting), "disable": not progress}
         done = completed(_run_sample, tasks, client=client)
-        for i, rows in tqdm(done, "eval", len(samples), unit="sample", **bar):
+        complaints = {}
+        for i, (rows, said) in tqdm(done, "eval", len(samples), unit="sample", **bar):
             journal.add(header, results.entry_of(samples[i], rows))
+            complaints |= dict.fromkeys(said)
+    for complaint in complaints:
+        warn(complaint)
     return results.table_of(header, [journal.entries[key] for key in keys])
 
 
@@ -77,9 +75,11 @@ def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:
         return {**models.describe(model), "weights": _weights(model)}
 
 
-def _run_sample(shared: Any, *arguments: Any) -> list[dict[str, Any]]:
-    with borrowed(shared) as model:
-        return _rows(model, *arguments)
+def _run_sample(shared: Any, *arguments: Any) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows, and the warnings, which nobody would see on a worker."""
+    with borrowed(shared) as model, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        return _rows(model, *arguments), [str(warning.message) for warning in caught]
 
 
 @torch.inference_mode()
@@ -89,14 +89,17 @@ def _rows(
     prefilled = prefill(model, sample.prompt, settings.values())
     rows, dense = [], None
     for name, rule in {DENSE: None, **settings}.items():
-        with attending(model, rule) as read:
+        with attending(model, rule) as run:
             if sample.continuation:
                 log_probs = _follow(model, sample, deepcopy(prefilled))
                 dense = log_probs if dense is None else dense
                 row = _fidelity(log_probs, dense, sample)
             else:
                 row = _answer(model, tokenizer, sample, deepcopy(prefilled))
-        rows.append({"setting": name, **row, **read})
+        if "by_step" in row:
+            each = [shares(run, step) for step in range(len(sample.continuation))]
+            row["by_step"] |= {x: [round(step[x], 5) for step in each] for x in ("kept", "traffic")}
+        rows.append({"setting": name, **row, **shares(run)})
     return rows
 
 
@@ -113,11 +116,13 @@ def _fidelity(log_probs: torch.Tensor, dense: torch.Tensor, sample: Sample) -> d
     """Means over the steps, and each step's figures for confidence intervals."""
     losses = -log_probs[torch.arange(len(dense)), list(sample.continuation)]
     kl = (dense.exp() * (dense - log_probs).nan_to_num(0, posinf=torch.inf)).sum(dim=-1)
+    agrees = (log_probs.argmax(dim=-1) == dense.argmax(dim=-1)).int()
     return {
         "perplexity": losses.mean().exp().item(),
         "kl": kl.mean().item(),
-        "top1": (log_probs.argmax(dim=-1) == dense.argmax(dim=-1)).float().mean().item(),
+        "top1": agrees.float().mean().item(),
         "losses": [round(loss, 5) for loss in losses.tolist()],
+        "by_step": {"kl": [float(f"{x:.5g}") for x in kl.tolist()], "top1": agrees.tolist()},
     }
 
 
@@ -138,14 +143,6 @@ def _is_settled(sample: Sample, text: str) -> bool:
     if sample.first_line_only:
         return "\n" in text.lstrip("\n")
     return sample.metric.endswith("_found") and metrics.score(sample, text) == 1
-
-
-def _check_settings(settings: Any) -> dict[str, Method]:
-    if not isinstance(settings, Mapping) or not settings or DENSE in settings:
-        raise ValueError(
-            f"settings must map names other than {DENSE!r} to configs, got {settings!r}"
-        )
-    return {name: methods.get(given) for name, given in settings.items()}
 
 
 def _check_samples(samples: Any) -> list[Sample]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ffd_lab._checks import check_choice, check_integer
+from ffd_lab.hf.text import chat_ids
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ def encode(tokenizer: Any, question: str, answer_start: str, chat: bool) -> list
     if not (chat and getattr(tokenizer, "chat_template", None)):
         joint = "\n" if answer_start and not answer_start[0].isspace() else ""
         return tokenizer(question + joint + answer_start, verbose=False)["input_ids"]
-    turns = [{"role": "user", "content": question}]
-    text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return tokenizer(text + answer_start, add_special_tokens=False, verbose=False)["input_ids"]
+    return chat_ids(tokenizer, question, answer_start)
 
 
 def fill(prompt: Callable[[int], list[int]], room: int, what: str) -> list[int]:

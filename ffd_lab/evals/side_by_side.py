@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ffd_lab.evals.decoding import DENSE, attending, greedy, prefill
+from ffd_lab.evals.decoding import DENSE, attending, greedy, prefill, shares
 from ffd_lab.hf import models, text
 from ffd_lab.methods import Method
 
@@ -39,7 +39,7 @@ class SideBySide:
         return pd.concat([self._dense[tokens], *sparse], ignore_index=True)
 
     def _write(self, name: str, rule: Method | None, cache: Any, tokens: int) -> pd.DataFrame:
-        with attending(self.model, rule) as read:
+        with attending(self.model, rule) as run:
             steps = list(
                 greedy(self.model, self._tokenizer, self._ids[-1], deepcopy(cache), tokens)
             )
@@ -51,4 +51,4 @@ class SideBySide:
             "token": words,
             "probability": probabilities,
         }
-        return pd.DataFrame({"setting": name, **columns, **read})
+        return pd.DataFrame({"setting": name, **columns, **shares(run)})

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
+from ffd_lab._checks import warn
+from ffd_lab._intervals import of_mean
 from ffd_lab.evals.decoding import DENSE
 
+_POINT = ("method", "variant", "knob", "value", "replicates")
+_SHARES = ("kept", "traffic", "tail_traffic", "usual_tail_traffic")
 _TOO_HARD = 0.2  # a dense score below this leaves too little to lose
 
 
@@ -15,11 +18,12 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     """A row for each task and setting of what `run` or `load` gave.
 
     `difference`, with its 95% interval from `low` to `high`, is that of the score from dense over
-    the same samples. For a text it is that of the loss in nats, over the same tokens.
+    the same samples. For a text it is that of the loss in nats, over the same tokens. `kl` and
+    `score` have their own intervals, over what `resampled` says.
     """
     if not isinstance(table, pd.DataFrame) or not {"task", "sample", "setting"} <= set(table):
         raise ValueError("table must hold at least one result of evals.run")
-    rows = []
+    table, rows = _in_one_count(table), []
     for task, of_task in table.groupby("task", sort=False):
         dense = of_task[of_task.setting == DENSE].set_index("sample")
         for setting, part in of_task.groupby("setting", sort=False):
@@ -28,18 +32,35 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
             paired = dense.loc[part["sample"]]
             is_text = "losses" in part and part.losses.notna().all()
             figures = _of_text(part, paired) if is_text else _of_questions(part, paired)
-            read = {"kept": part.kept.mean(), "traffic": part.traffic.mean()}
-            grid = {x: part[x].iloc[0] for x in ("length", "depth") if x in part}  # of needles
-            rows.append(
-                {"task": task, **grid, "setting": setting, "samples": len(part), **figures, **read}
+            grid, point = (
+                {name: part[name].iloc[-1] for name in names if name in part}
+                for names in (("length", "depth"), _POINT)  # the first two are a needle's
             )
+            read = {name: part[name].mean(skipna=False) for name in _SHARES if name in part}
+            counting = {"counting": part.counting.max()} if "counting" in part else {}
+            place = {"task": task, **grid, "setting": setting, **point, "samples": len(part)}
+            rows.append(place | figures | read | counting)
     return pd.DataFrame(rows)
+
+
+def _in_one_count(table: pd.DataFrame) -> pd.DataFrame:
+    """Shares that an earlier release counted otherwise are never shown beside today's."""
+    if "counting" not in table or not (earlier := table.counting != "all").any():
+        return table
+    mixed = (~earlier & (table.setting != DENSE)).any()
+    fate = "They are left empty" if mixed else "They do not compare with newer figures"
+    names = ", ".join(map(str, table.setting[earlier].unique()))
+    warn(f"an earlier ffd_lab counted kept and traffic of {names} without the tail. {fate}")
+    shares = {name: table[name].mask(earlier & mixed) for name in ("kept", "traffic")}
+    return table.assign(**shares, counting=np.where(earlier, "earlier", "all"))
 
 
 def _of_questions(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
     differences = part.score.to_numpy() - dense.score.to_numpy()
+    low, high = np.clip(of_mean(part.score.to_numpy(float)), 0, 1)
     return {
-        "score": part.score.mean(),
+        **{"score": part.score.mean(), "score_low": low, "score_high": high},
+        "resampled": f"{len(part)} texts",
         **_interval(differences, bounded=part.setting.iloc[0] != DENSE),
         "dense_fails": dense.score.mean() < _TOO_HARD,
     }
@@ -48,6 +69,11 @@ def _of_questions(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
 def _of_text(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
     losses, dense_losses = np.concatenate(list(part.losses)), np.concatenate(list(dense.losses))
     means = {"perplexity": np.exp(losses.mean()), "kl": part.kl.mean(), "top1": part.top1.mean()}
+    kls, units = part.kl.to_numpy(float), "texts"
+    if len(part) == 1 and isinstance(by_step := part.iloc[0].get("by_step"), dict):
+        kls, units = np.array(by_step["kl"]), "steps"
+    low, high = of_mean(kls, log=True)
+    means |= {"kl_low": low, "kl_high": high, "resampled": f"{len(kls)} {units}"}
     return {"steps": len(losses), **means, **_interval(losses - dense_losses, bounded=False)}
 
 
@@ -61,7 +87,6 @@ def _interval(differences: np.ndarray, bounded: bool) -> dict[str, float]:
         unseen = 1 - 0.05 ** (1 / n)
         low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
     else:
-        reach = stats.t.ppf(0.975, n - 1) * stats.sem(differences) if n > 1 else np.nan
-        low, high = mean - reach, mean + reach
+        low, high = of_mean(differences)
     low, high = np.clip([low, high], -1, 1) if bounded else (low, high)
     return {"difference": mean, "low": low, "high": high}

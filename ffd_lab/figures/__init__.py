@@ -1,9 +1,9 @@
 """Figures for papers, in a venue's style. Each call returns its figure. See docs/figures.md."""
 
+from ffd_lab.figures.comparisons import curves, error_traffic
 from ffd_lab.figures.gallery import (
     ablations,
     block_scores,
-    error_traffic,
     kept_by_head,
     method,
     needles,
@@ -22,6 +22,7 @@ __all__ = [
     "ablations",
     "block_scores",
     "canvas",
+    "curves",
     "error_traffic",
     "kept_by_head",
     "method",

@@ -10,7 +10,7 @@ import pandas as pd
 from ffd_lab import sweeps, tables
 from ffd_lab._checks import check_choice
 from ffd_lab._files import PathLike, write_text
-from ffd_lab.figures import gallery
+from ffd_lab.figures import comparisons, gallery
 from ffd_lab.figures.styles import STYLES
 from ffd_lab.plots.attention import block_table
 from ffd_lab.plots.style import in_order
@@ -21,7 +21,7 @@ FIGURES: tuple[Callable[..., Any], ...] = (
     gallery.scan_scores,
     gallery.kept_by_head,
     gallery.pseudo_max_gap,
-    gallery.error_traffic,
+    comparisons.error_traffic,
     gallery.ablations,
     gallery.needles,
     gallery.ruler,
@@ -44,19 +44,21 @@ def build(
     for name, table in _from_the_trace().items():
         tables.write(table.round(4), path := folder / f"{name}.csv")
         yield path
-    for name, table in {"comparison": comparison(), "ruler": _ruler()}.items():
+    for name, (table, options) in {"comparison": _comparison(), "ruler": (_ruler(), {})}.items():
         for kind, export in (("md", tables.to_markdown), ("tex", tables.to_latex)):
-            write_text(path := folder / f"{name}.{kind}", export(table))
+            write_text(path := folder / f"{name}.{kind}", export(table, **options))
             yield path
 
 
-def comparison(table: pd.DataFrame | None = None) -> pd.DataFrame:
-    """Traffic at three errors for each method in its best form, and as it is by default."""
-    table = gallery.results("comparison_8k") if table is None else table
-    best = sweeps.traffic_at(table)
-    usual = sweeps.traffic_at(table[table.variant == "default"]).reindex(best.index)
-    both = pd.concat([best.add_prefix("error "), usual.add_prefix("default form, ")], axis=1)
-    return both.loc[in_order(both.index)].rename_axis(columns=None).reset_index()
+def _comparison() -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Traffic at three errors for each method in its best form, and how to export that."""
+    found = sweeps.traffic_at(gallery.results("comparison_8k"), interval=True)
+    found = found.loc[in_order(found.index)]
+    caption = (
+        "Traffic at equal output error, for each rule in its best form. SmolLM2-135M at 6K and 8K "
+        f"tokens, with 95% intervals over {found.pop('resampled').iloc[0]}."
+    )
+    return found, {"plus_minus": True, "headers": True, "caption": caption}
 
 
 def _ruler() -> pd.DataFrame:

@@ -5,13 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from ffd_lab import _bundled, plots, tables, traces
+from ffd_lab import _bundled, methods, plots, sweeps, tables, traces
 from ffd_lab._checks import check_choice
 from ffd_lab.config import Config
 from ffd_lab.figures.styles import STYLES, StyledFigure, canvas
 from ffd_lab.plots.rules import ablation_labels
-from ffd_lab.plots.style import check_columns, in_order, legend_above
+from ffd_lab.plots.style import check_columns, in_order
 from ffd_lab.reference import Explanation
+from ffd_lab.reference.explain import BesideDense
 
 Table = pd.DataFrame | None
 _LAYER, HEAD, _STEP = 18, 7, 2  # where the bundled trace's model recalls the password
@@ -28,10 +29,11 @@ def example_step(preset: str = "centered") -> Explanation:
     return traces.example().explain(Config.preset(preset), _LAYER, _STEP)
 
 
-def method(
-    step: Explanation | None = None, head: int | None = None, *, style: str = "icml"
-) -> StyledFigure:
-    """Attention, the scan's view of it, and the bytes that are then read."""
+def method(step: Any = None, head: int | None = None, *, style: str = "icml") -> StyledFigure:
+    """Attention, the scan's view of it, and the bytes that are then read.
+
+    `step` is what `Trace.explain` gives for any rule, or a rule to show on the bundled trace.
+    """
     step, head = _chosen(step, head)
     options: Any = {"rows": 3, "sharex": True, "height_ratios": (1, 2.2, 1.5)}
     with canvas(style, "page", aspect=_tall(style, 0.52), **options) as (figure, axes):
@@ -43,10 +45,8 @@ def method(
     return figure
 
 
-def block_scores(
-    step: Explanation | None = None, head: int | None = None, *, style: str = "icml"
-) -> StyledFigure:
-    """Block scores with the threshold."""
+def block_scores(step: Any = None, head: int | None = None, *, style: str = "icml") -> StyledFigure:
+    """Block scores, with the threshold if the rule has one. `step` is as for `method`."""
     with canvas(style, "page", aspect=_tall(style, 0.33)) as (figure, ax):
         plots.block_scores(ax, *_chosen(step, head))
     return figure
@@ -70,9 +70,14 @@ def scan_scores(
     return figure
 
 
-def kept_by_head(table: Table = None, *, style: str = "icml") -> StyledFigure:
-    """Kept share and error by layer and head, for one point of a sweep with by="head"."""
+def kept_by_head(table: Any = None, *, style: str = "icml") -> StyledFigure:
+    """Kept share and error by layer and head, for one point of a sweep with by="head".
+
+    In place of a table it takes a rule, to show on the bundled trace.
+    """
     table = results("heads_8k").query("method == 'centered'") if table is None else table
+    if not isinstance(table, pd.DataFrame):
+        table = sweeps.sweep("example", methods.get(table), by="head", progress=False)
     with canvas(style, "page", aspect=_tall(style, 0.26), columns=2) as (figure, axes):
         for ax, name in zip(axes, ("kept", "error"), strict=True):
             plots.head_map(ax, table, name)
@@ -83,18 +88,6 @@ def pseudo_max_gap(table: Table = None, *, style: str = "icml") -> StyledFigure:
     """The distribution of the pseudo-max's gap over the rows of a sweep."""
     with canvas(style, aspect=0.65) as (figure, ax):
         plots.pseudo_max_gap(ax, results("heads_8k") if table is None else table)
-    return figure
-
-
-def error_traffic(
-    table: Table = None, *, style: str = "icml", width: str = "page", **options: Any
-) -> StyledFigure:
-    """Each method's front, from any sweep. `labels`, `variants` and so on go to `plots.fronts`."""
-    with canvas(style, width, aspect=0.52 if width == "page" else 0.85) as (figure, ax):
-        table = results("comparison_8k") if table is None else table
-        plots.fronts(ax, table, legend=width == "page", **options)
-        if width != "page":
-            legend_above(ax, 3)
     return figure
 
 
@@ -163,10 +156,11 @@ def _name_the_hardware(figure: StyledFigure, table: pd.DataFrame) -> None:
     figure.suptitle(f"{first.hardware}{threads}", size="small", parse_math=False)
 
 
-def _chosen(step: Explanation | None, head: int | None) -> tuple[Explanation, int]:
-    if head is None:
-        head = 0 if step else HEAD
-    return step or example_step(), head
+def _chosen(step: Any, head: int | None) -> tuple[Any, int]:
+    if isinstance(step, BesideDense):
+        return step, 0 if head is None else head
+    rule = "centered" if step is None else step
+    return traces.example().explain(rule, _LAYER, _STEP), HEAD if head is None else head
 
 
 def _tall(style: str, aspect: float) -> float:

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from ffd_lab._checks import check_choice, check_number
 from ffd_lab._files import replacing
+from ffd_lab.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PALE, PINK, SKY, VERMILION
 
 
 class Style(NamedTuple):
@@ -117,6 +119,14 @@ def _settings(style: Style) -> dict[Any, Any]:
         "lines.markersize": 4.5 * scale,
         "lines.markeredgewidth": scale,
         "axes.linewidth": 0.8 * scale,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.axisbelow": True,
+        "axes.prop_cycle": cycler(color=[BLUE, VERMILION, GREEN, ORANGE, PINK, SKY, INDIGO, OLIVE]),
+        "grid.color": PALE,
+        "grid.linewidth": 0.4,
+        "legend.frameon": False,
+        "legend.fontsize": "small",
         "pdf.fonttype": 42,
         "ps.fonttype": 42,
         "savefig.dpi": 200,

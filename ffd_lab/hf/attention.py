@@ -9,12 +9,12 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ffd_lab import _arrays
-from ffd_lab.hf.history import HistoryLayer
 from ffd_lab.hf.hooks import Call
 from ffd_lab.hf.layer import NewTokens
+from ffd_lab.hf.memory import MemoryLayer
 from ffd_lab.hf.usage import Usage
 
-_WHOLE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, HistoryLayer)
+_WHOLE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, MemoryLayer)
 
 
 class SparseAttention(ABC):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -13,6 +12,7 @@ from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab.hf import hooks, models
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
+from ffd_lab.traces.steps import step_positions
 
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
 
@@ -25,6 +25,9 @@ def capture(
     revision: str | None = None,
     layers: Sequence[int] | None = None,
     steps: int | Sequence[int] = 8,
+    spread: bool = False,
+    lengths: Sequence[int] | None = None,
+    chat: bool = False,
     generate: int = 0,
     max_tokens: int | None = None,
     dtype: str = "float16",
@@ -35,31 +38,32 @@ def capture(
 
     Args:
         model: A name on the hub, a folder, or a loaded model (then pass its `tokenizer`).
-        text: A string, taken as it is with no chat template, or token ids.
+        text: A string, or token ids.
         revision: The branch or commit of a model that is given by name.
         layers: Layer numbers. By default all that attend to the whole text.
         steps: How many of the last tokens are decode steps, or the steps' token positions.
+        spread: Spread that many steps evenly over the last page (128 tokens), so that FFD's tail
+            has its usual length on average. Use it to compare rules.
+        lengths: Take that many steps at each of these lengths, and not only at the end.
+        chat: Make the text a user's turn in the model's chat template, and begin the answer.
         generate: Tokens to add to the text by greedy decoding. They count as its last tokens.
         max_tokens: Cut the text to this many tokens first.
         dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".
         history: Also record the attention that each token had received by each step, for H2O.
     """
-    history = check_choice("history", history, (False, True))
+    for name, flag in (("history", history), ("spread", spread), ("chat", chat)):
+        check_choice(name, flag, (False, True))
     check_choice("dtype", dtype, ("float16", "bfloat16", "float32"))
     generate = check_integer("generate", generate, low=0)
     max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, low=1)
     model, tokenizer = models.resolve(model, tokenizer, revision)
-    ids = token_ids(model, text, tokenizer)[:max_tokens]
+    ids = token_ids(model, text, tokenizer, max_tokens, chat)
     length = len(ids) + generate
     models.check_window(model, length)
     if layers is not None:
         last_layer = model.config.get_text_config().num_hidden_layers - 1
         layers = check_integers("layers", layers, 0, last_layer)
-    if np.ndim(steps):
-        positions = sorted(set(check_integers("steps", steps, 0, length - 1)))
-    else:
-        positions = list(range(length)[-check_integer("steps", steps, low=1) :])
-
+    positions = step_positions(length, steps, spread, lengths)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     _run(model, ids, recorder, progress)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
@@ -67,6 +71,7 @@ def capture(
     if not recorder.k:
         raise ValueError("no layer attends to the whole text: all have a sliding window, or none")
     settings = {"generated_tokens": generate, "max_tokens": max_tokens, "dtype": dtype}
+    settings |= {name: True for name, used in (("chat", chat), ("spread", spread)) if used}
     return traces.from_arrays(
         {layer: torch.stack(queries) for layer, queries in recorder.q.items()},
         recorder.k,

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ffd_lab._checks import warn
 from ffd_lab.hf.attention import SparseAttention
-from ffd_lab.hf.history import HistoryLayer
+from ffd_lab.hf.history import received
 from ffd_lab.hf.hooks import Call
+from ffd_lab.hf.memory import MemoryLayer
 from ffd_lab.methods import Head, Method
 from ffd_lab.methods.blocks import weights_of
+from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.running import reads_of, run
 from ffd_lab.reference.reads import total
 
@@ -20,28 +23,36 @@ class RuleAttention(SparseAttention):
     def __init__(self, method: Method, layers: Collection[int], longest: float) -> None:
         super().__init__(layers, longest)
         self.method, self.needs_history = method, method.needs_history
+        self._watch: Watch | None = Watch(method)
+        self._steps = 0
 
     def begin(self, call: Call, past: int, prompt: int, real: torch.Tensor | None) -> Any:
         k, v, history = call.k[:, :, : past + prompt], call.v[:, :, : past + prompt], None
+        if call.predicting > 1 and (self.needs_history or self.method.stateful):
+            raise ValueError(f"{self.method.name} remembers its steps, which drafts would spoil")
         if self.needs_history:
-            history = HistoryLayer.of(call.cache, call.layer, past, self.method.name)
-            if call.predicting > 1:
-                raise ValueError(f"{self.method.name} keeps a history, which drafts would spoil")
-            history.extend(call.q[:, :, :prompt], k, call.scale, real)
+            history = MemoryLayer.of(call.cache, call.layer).history(past, self.method)
+            for b in range(len(k) if prompt else 0):
+                row = None if real is None else real[b]
+                weights = received(call.q[b, :, :prompt], k[b], call.scale, row)
+                history[b, :, : past + prompt] += weights.numpy(force=True)
         return k, v, partial(self._step, call, past, real, history)
 
     def _step(
-        self, call: Call, past: int, real: Any, history: HistoryLayer | None, i: int
+        self, call: Call, past: int, real: Any, history: np.ndarray | None, i: int
     ) -> torch.Tensor:
         (batch, kv_heads, _, dim), seen = call.k.shape, past + i + 1
         shown = np.ones((batch, seen), bool) if real is None else real[:, :seen].numpy(force=True)
         groups = _float64(call.q[:, :, i]).reshape(batch, kv_heads, -1, dim) * call.scale
+        states = self._states(call, past + i)
         output, reads = np.empty(groups.shape), []
         for b, h in np.ndindex(batch, kv_heads):
             tokens: Any = np.s_[:seen] if shown[b].all() else np.flatnonzero(shown[b])
-            received = None if history is None else history.received[b, h, tokens]
+            so_far = None if history is None else history[b, h, tokens]
             keys, values = (_float64(x[b, h, tokens]) for x in (call.k, call.v))
-            head = Head(groups[b, h], keys, values, received, call.layer, h, kv_heads)
+            head = Head(
+                groups[b, h], keys, values, so_far, call.layer, h, kv_heads, state=states[b]
+            )
             outcome = run(self.method, head)
             output[b, h] = outcome.attended.output[0]
             reads.append(reads_of(self.method, head, outcome))
@@ -49,10 +60,25 @@ class RuleAttention(SparseAttention):
                 read = outcome.kept[0].repeat(outcome.scan.block_size)[: len(keys)]
                 gained = weights_of(np.where(read, head.exact, -np.inf)).sum(axis=0)
                 gained[~read & self.method.evicts] = -np.inf
-                history.received[b, h, tokens] += gained
+                history[b, h, tokens] += gained
         size = call.k.nbytes + call.v.nbytes
         self.usage.add(call.layer, int(shown.sum(axis=1).max()), size, partial(total, reads))
+        self._look_for_changes()
         return torch.from_numpy(output).to(call.q).reshape(batch, -1, dim)
+
+    def _states(self, call: Call, position: int) -> list[dict]:
+        """One for each sequence. All layers share those of the first that the rule ran in."""
+        if not self.method.stateful:
+            return [{} for _ in call.q]
+        holder = next((x for x in call.cache.layers if getattr(x, "states", None)), None)
+        return (holder or MemoryLayer.of(call.cache, call.layer)).states_of(self.method, position)
+
+    def _look_for_changes(self) -> None:
+        self._steps += 1
+        # At ever longer intervals, since a rule may hold large arrays.
+        if self._watch and self._steps.bit_count() == 1 and (complaint := self._watch.complaint()):
+            self._watch = None
+            warn(complaint)
 
 
 def _float64(x: torch.Tensor) -> np.ndarray:

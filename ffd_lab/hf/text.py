@@ -5,14 +5,43 @@ from typing import Any
 from ffd_lab._checks import check_integers
 
 
-def token_ids(model: Any, text: Any, tokenizer: Any) -> list[int]:
+def token_ids(
+    model: Any, text: Any, tokenizer: Any, most: int | None = None, chat: bool = False
+) -> list[int]:
+    """At most `most` ids. With `chat` it is the text that is cut, and not the template."""
     if isinstance(text, str):
         if tokenizer is None:
             raise ValueError("pass the model's tokenizer, or give token ids as the text")
         if not text:
             raise ValueError("text is empty")
-        text = tokenizer(text, verbose=False)["input_ids"]
-    return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)
+        text = (
+            _chat_within(tokenizer, text, most)
+            if chat
+            else tokenizer(text, verbose=False)["input_ids"]
+        )
+    elif chat:
+        raise ValueError("chat applies to a string, and the text is token ids")
+    return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)[:most]
+
+
+def chat_ids(tokenizer: Any, question: str, answer_start: str = "") -> list[int]:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("this model's tokenizer has no chat template")
+    turns = [{"role": "user", "content": question}]
+    text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    return tokenizer(text + answer_start, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _chat_within(tokenizer: Any, text: str, most: int | None) -> list[int]:
+    ids, own = (
+        chat_ids(tokenizer, text),
+        tokenizer.encode(text, add_special_tokens=False, verbose=False),
+    )
+    while most is not None and len(ids) > most:
+        if not (own := own[: most - len(ids)]):
+            raise ValueError(f"max_tokens={most} leaves no room for the text in the chat template")
+        ids = chat_ids(tokenizer, tokenizer.decode(own, clean_up_tokenization_spaces=False))
+    return ids
 
 
 def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:

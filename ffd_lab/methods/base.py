@@ -3,6 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,13 +11,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ffd_lab.config import Config
-from ffd_lab.methods.blocks import attend_blocks, block_sizes
+from ffd_lab.methods.blocks import attend_blocks
 from ffd_lab.methods.identity import as_cell
 from ffd_lab.methods.spelling import spell
 
 BUDGETS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
 DELTAS = (0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 12.0, 14.0, 17.0)
 MASSES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999)
+USUAL_VALUES: dict[Any, Sequence[float]] = {"budget": BUDGETS, "delta": DELTAS, "p": MASSES}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,8 @@ class Head:
         k, v: Keys and values [T, D], the step's own token last.
         history: For a rule with `needs_history`, the attention that each token has received [T].
         layer, index, kv_heads: Which layer this is, and which of how many KV heads.
+        state: For a rule with `stateful`, what it remembers: one dictionary for each sequence and
+            each setting of the rule, shared by all its layers, heads and steps.
     """
 
     q: np.ndarray
@@ -38,6 +42,7 @@ class Head:
     index: int = 0
     kv_heads: int = 1
     _summaries: dict[Hashable, np.ndarray] = field(default_factory=dict, repr=False)
+    state: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("q", "k", "v", "history"):  # the next rule is given the same arrays
@@ -72,6 +77,11 @@ class Head:
             known = self._summaries[key] = np.concatenate([known, new]) if done else new
             known.flags.writeable = False
         return known[:count]
+
+    def _with_state(self, state: dict[Any, Any]) -> Self:
+        other = copy(self)
+        object.__setattr__(other, "state", state)
+        return other
 
 
 class Scan(NamedTuple):
@@ -110,6 +120,9 @@ class Method(ABC):
         values: The knob's usual range. It may be left out for `budget`, `delta` and `p`.
         needs_history: Whether the rule reads `head.history`.
         evicts: Whether a skipped token is gone for good. Its history is then -inf.
+        stateful: Whether the rule remembers, in `head.state`. Calls then come as in a model: step
+            by step, in each step layer by layer, and in each layer KV head by KV head.
+        replicates: Settings whose values are repeats of one experiment, and so are averaged.
         shared_scan: Whether `scan` and `attend` ignore the knob, so that a sweep may call them
             once for all its values. A subclass must say so again.
     """
@@ -119,6 +132,8 @@ class Method(ABC):
     values: ClassVar[Sequence[float]] = ()
     needs_history: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
+    stateful: ClassVar[bool] = False
+    replicates: ClassVar[Sequence[str]] = ("seed",)
     shared_scan: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -134,10 +149,23 @@ class Method(ABC):
     def select(self, head: Head, scan: Scan) -> np.ndarray:
         """The blocks that the whole group attends: bool [blocks]."""
 
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray | None:
+        """If `select` is a union, each query head's own part of it: bool [G, blocks]."""
+        return None
+
+    def keys_read(self, head: Head, scan: Scan) -> bool | np.ndarray:
+        """Whether the scan has read the keys in full, or which of them: bool [T].
+
+        By default it has, if it was charged as much as they all take.
+        """
+        return scan.nbytes >= 2 * head.k.size
+
     def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
-        """All bytes of the step: by default the scan's, and the kept tokens' keys and values."""
-        tokens = block_sizes(len(head.k), scan.block_size)[kept].sum()
-        return scan.nbytes + 4 * head.k.shape[1] * tokens
+        """All bytes of the step: the scan's, the kept values, and the kept keys not yet read."""
+        attended = kept.repeat(scan.block_size)[: len(head.k)]
+        keys = attended & np.logical_not(self.keys_read(head, scan))
+        vectors = np.count_nonzero(attended) + np.count_nonzero(keys)
+        return scan.nbytes + 2 * head.k.shape[1] * vectors
 
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
         """Attention over each of n selections, kept [n, blocks]: by default with exact scores."""
@@ -180,8 +208,7 @@ class Method(ABC):
 
     def usual_values(self) -> Sequence[float]:
         """The knob's values in a sweep that names none."""
-        by_name = {"budget": BUDGETS, "delta": DELTAS, "p": MASSES}
-        return tuple(self.values) or by_name.get(self.knob) or [self.settings()[self.knob]]
+        return tuple(self.values) or USUAL_VALUES.get(self.knob) or [self.settings()[self.knob]]
 
     def warn_if_other(self, model: str | None) -> None:  # noqa: B027
         """A rule that was fitted to one model says so when it meets another."""

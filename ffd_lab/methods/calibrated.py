@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,9 +10,9 @@ from zlib import crc32
 
 import numpy as np
 
-from ffd_lab._checks import check_deltas, check_integer, check_number
+from ffd_lab._checks import check_deltas, check_integer, check_number, warn
 from ffd_lab._files import PathLike, check_version, read_json, write_text
-from ffd_lab.config import Config, check_config, settings_of, without_later_defaults
+from ffd_lab.config import PRESETS, Config, check_config, settings_of, without_later_defaults
 from ffd_lab.methods.base import Head, Scan
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.presets import Preset
@@ -87,6 +86,8 @@ class Calibration(FFD):
     def kernel_config(self) -> Config:
         return self.config
 
+    _config = kernel_config
+
     def threshold(self, head: Head, scan: Scan) -> np.ndarray:
         deltas = np.reshape(self.deltas(head.layer, head.kv_heads * len(head.q)), (-1, len(head.q)))
         return scan.pseudo_max - deltas[head.index]
@@ -94,9 +95,7 @@ class Calibration(FFD):
     def warn_if_other(self, model: str | None) -> None:
         fitted = self.info.get("model")
         if fitted and model and str(fitted).split("/")[-1] != model.split("/")[-1]:
-            warnings.warn(
-                f"the calibration was fitted on {fitted}, and this is {model}", stacklevel=4
-            )
+            warn(f"the calibration was fitted on {fitted}, and this is {model}")
 
     def report(self) -> str:
         """What was reached, in words."""
@@ -111,7 +110,9 @@ class Calibration(FFD):
         """Write a JSON file, whole or not at all, with a line for each layer."""
         if not os.fspath(path).endswith(".json"):
             raise ValueError(f"a calibration's file name must end in .json, got {path}")
-        head = {"format": _FORMAT, "version": VERSION, "info": self._facts()}
+        nearest = Preset.of(replace(self.config, preset_name=None))  # as `load` would name it
+        named = {} if nearest.name == self._rule.name else {"preset": self._rule.name}
+        head = {"format": _FORMAT, "version": VERSION, "info": self._facts() | named}
         head["config"] = _stored(self.config)
         head["checksum"] = self._checksum()
         rows = [
@@ -141,7 +142,10 @@ class Calibration(FFD):
             delta = {int(layer): each for layer, each in layers.items()}
             if len(delta) < len(layers):
                 raise ValueError("delta has a layer twice")
-            found = cls(config=Config(**stored["config"]), delta=delta, info=stored.get("info", {}))
+            info = stored.get("info", {})
+            named = isinstance(info, dict) and info.get("preset") in PRESETS
+            config = Config(**stored["config"], preset_name=info.pop("preset") if named else None)
+            found = cls(config=config, delta=delta, info=info)
         except ValueError as error:
             raise ValueError(f"cannot read the calibration {path}: {error}") from None
         edited = stored.get("checksum", found._checksum()) != found._checksum()

@@ -24,6 +24,7 @@ class Point(NamedTuple):
     settings: dict[str, Any]  # the knob first
     method: Method | None
     failure: str | None = None
+    replicates: str = ""  # the names of the settings to average over
 
     def columns(self) -> dict[str, Any]:
         knob, value = next(iter(self.settings.items()))
@@ -35,9 +36,7 @@ def families(methods: Any, grid: Mapping[str, Any], rows: int = 1) -> list[list[
     """The points, in families that differ only in their knob. Each will have `rows` rows."""
     rules = _rules(methods)
     lists = {name: as_list(name, values) for name, values in grid.items()}
-    known = dict.fromkeys(name for _, rule, _ in rules for name in rule.settings())
-    if unknown := [name for name in lists if name not in known]:
-        raise ValueError(f"no method here has the setting {unknown[0]!r}: they have {list(known)}")
+    check_known([rule for _, rule, _ in rules], lists)
     found: dict[tuple[str, str], dict[Any, Point]] = {}
     count = 0
     for name, rule, wants_range in rules:
@@ -55,6 +54,12 @@ def families(methods: Any, grid: Mapping[str, Any], rows: int = 1) -> list[list[
             family.setdefault(point.settings[rule.knob], point)
             _check_same_rule(next(iter(family.values())), point)
     return [list(family.values()) for family in found.values()]
+
+
+def check_known(rules: list[Method], grid: Mapping[str, Any]) -> None:
+    known = dict.fromkeys(name for rule in rules for name in rule.settings())
+    if unknown := [name for name in grid if name not in known]:
+        raise ValueError(f"no method here has the setting {unknown[0]!r}: they have {list(known)}")
 
 
 def as_list(name: str, values: Any) -> list[Any]:
@@ -104,8 +109,12 @@ def _point(name: str, rule: Method, changes: dict[str, Any]) -> Point:
     except ValueError as error:
         failure, settings = f"ValueError: {error}", rule._stored_settings() | changes
         variant = rule.variant() | {key: x for key, x in changes.items() if key != rule.knob}
+    declared = as_list("replicates", rule.replicates or "")
+    replicates = " ".join(key for key in list(settings)[1:] if key in declared)
     words = " ".join(assignments(variant))
-    return Point(name, words, {key: as_cell(x) for key, x in settings.items()}, method, failure)
+    return Point(
+        name, words, {key: as_cell(x) for key, x in settings.items()}, method, failure, replicates
+    )
 
 
 def _check_each_value_works(

@@ -39,6 +39,10 @@ def as_cell(setting: Any) -> Any:
     return f"{type(setting).__name__}-{digest(setting)[:6]}" if "<" in name else name
 
 
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "ffd_lab"
+
+
 def _is_users(x: Any) -> bool:
     """Whether a class, function or module is neither the package's nor an installed library's."""
     name = (x.__name__ if isinstance(x, ModuleType) else x.__module__) or ""

@@ -41,9 +41,12 @@ class OracleTopP(Method):
         check_number("p", self.p, 1e-9, 1)
 
     def scan(self, head: Head) -> Scan:
-        return Scan(head.exact, nbytes=0, notes=mass_above(head.exact).min(axis=0))
+        return Scan(head.exact, nbytes=0, notes=mass_above(head.exact))
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return self.select_by_head(head, scan).any(axis=0)
+
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes < self.p
 
 
@@ -61,7 +64,10 @@ class OracleTopDelta(Method):
 
     def scan(self, head: Head) -> Scan:
         best = head.exact.max(axis=-1)
-        return Scan(head.exact, 0, pseudo_max=best, notes=(best[:, None] - head.exact).min(axis=0))
+        return Scan(head.exact, 0, pseudo_max=best, notes=best[:, None] - head.exact)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return self.select_by_head(head, scan).any(axis=0)
+
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes <= self.delta

@@ -6,7 +6,7 @@ import numpy as np
 
 from ffd_lab._checks import check_choice, check_delta, check_integer, check_number
 from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.blocks import block_max, block_sizes, count_of, mass_above, top, weights_of
+from ffd_lab.methods.blocks import block_max, count_of, mass_above, top, weights_of
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,23 @@ class Quest(Method):
         return Scan(bounds, 2 * ranges[:-1].size, self.block_size)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
+        if self.shared:
+            return top(weights_of(scan.scores).sum(axis=0), self.budget, **self._ends(head, scan))
+        return self._each(head, scan).any(axis=0)
+
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray | None:
+        return None if self.shared else self._each(head, scan)
+
+    def keys_read(self, head: Head, scan: Scan) -> bool:
+        return False  # bounds are no keys, however small the blocks
+
+    def _each(self, head: Head, scan: Scan) -> np.ndarray:
+        return np.array([top(row, self.budget, **self._ends(head, scan)) for row in scan.scores])
+
+    def _ends(self, head: Head, scan: Scan) -> dict[str, int]:
         size, tokens = self.block_size, len(head.k)
         newest = scan.scores.shape[1] - max(0, tokens - max(1, self.recent_tokens)) // size
-        ends = {"first": -(-self.sink_tokens // size), "last": newest}
-        if self.shared:
-            return top(weights_of(scan.scores).sum(axis=0), self.budget, **ends)
-        return np.logical_or.reduce([top(row, self.budget, **ends) for row in scan.scores])
+        return {"first": -(-self.sink_tokens // size), "last": newest}
 
 
 @dataclass(frozen=True)
@@ -150,6 +161,9 @@ class SparQ(Method):
     def select(self, head: Head, scan: Scan) -> np.ndarray:
         window = count_of(self.budget * self.recent, len(head.k))
         return top(scan.notes.sum(axis=0), self.budget, first=self.sink_tokens, last=window)
+
+    def keys_read(self, head: Head, scan: Scan) -> bool:
+        return count_of(self.channels, head.k.shape[1]) == head.k.shape[1]
 
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
         read = super().attend(head, scan, kept)
@@ -205,12 +219,18 @@ class Twilight(Method):
             nbytes = bounds.nbytes
         nbytes += np.count_nonzero(offered) * (dim * self.bits / 8 + 4)  # with scale and zero
         scores = np.where(offered, scores, -np.inf)
-        above = mass_above(scores).min(axis=0)
-        above[: self.sink_tokens] = above[max(0, tokens - self.recent_tokens) :] = 0
+        above = mass_above(scores)
+        above[:, : self.sink_tokens] = above[:, max(0, tokens - self.recent_tokens) :] = 0
         return Scan(scores, nbytes, notes=above)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return self.select_by_head(head, scan).any(axis=0)
+
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes < self.p
+
+    def keys_read(self, head: Head, scan: Scan) -> bool | np.ndarray:
+        return self.bits == 16 and scan.scores[0] > -np.inf
 
     def _base(self) -> Quest:
         return Quest(self.candidates, 16, self.sink_tokens, self.recent_tokens)
@@ -239,12 +259,11 @@ class BLASST(Method):
 
     def scan(self, head: Head) -> Scan:
         scores = block_max(head.exact, self.block_size)
-        shortfall = (np.maximum.accumulate(scores, axis=-1) - scores).min(axis=0)
+        shortfall = np.maximum.accumulate(scores, axis=-1) - scores
         return Scan(scores, 2 * head.k.size, self.block_size, notes=shortfall)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return scan.notes <= self.delta
+        return self.select_by_head(head, scan).any(axis=0)
 
-    def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
-        tokens = block_sizes(len(head.k), self.block_size)[kept].sum()
-        return scan.nbytes + 2 * head.v.shape[1] * tokens  # the keys are not read twice
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
+        return scan.notes <= self.delta

@@ -35,6 +35,10 @@ class Preset(FFD):
         return Config.preset(self.preset, self.delta, **self.changes)
 
     @property
+    def _config(self) -> Config:
+        return self.config
+
+    @property
     def name(self) -> str:  # type: ignore[override]
         return self.preset
 

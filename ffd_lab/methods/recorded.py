@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffd_lab._checks import check_integer
-from ffd_lab.methods.base import Head
+from ffd_lab._checks import check_integer, warn
+from ffd_lab.methods.base import Head, Method
 from ffd_lab.traces import Layer, Trace, check_trace
 
 
@@ -15,6 +15,7 @@ class Recording(NamedTuple):
 
     layer: int
     arrays: Layer
+    steps: list[int]  # their numbers in the trace
     positions: list[int]
     history: np.ndarray | None
 
@@ -24,22 +25,51 @@ class Recording(NamedTuple):
         past = trace.history(layer)[chosen] if history else None
         trace.release()  # so that a sweep holds one layer, however many traces it has
         positions = [trace.positions[step] for step in steps]
-        return cls(layer, arrays._replace(q=arrays.q[chosen]), positions, past)
+        return cls(layer, arrays._replace(q=arrays.q[chosen]), chosen, positions, past)
 
-    def heads(self, index: int) -> Iterator[tuple[int, Head]]:
-        """KV head `index` at each step, in the order of the text. The steps share summaries."""
+    def order(self) -> list[int]:
+        """Indices into `steps`, in the order of the text."""
+        return np.argsort(self.positions, kind="stable").tolist()
+
+    def heads(self, index: int, only: int | None = None) -> Iterator[tuple[int, Head]]:
+        """KV head `index` at each step in `order`, or at `only` one. They share summaries."""
         q, k, v, scale = self.arrays
         groups = q.astype(np.float64).reshape(len(q), len(k), -1, q.shape[2])[:, index] * scale
         keys, values = k[index].astype(np.float64), v[index].astype(np.float64)
         place: Any = (self.layer, index, len(k), {})
-        for step in np.argsort(self.positions, kind="stable").tolist():
-            seen = self.positions[step] + 1
-            past = None if self.history is None else self.history[step, index, :seen]
-            yield step, Head(groups[step], keys[:seen], values[:seen], past, *place)
+        for i in self.order() if only is None else [only]:
+            seen = self.positions[i] + 1
+            past = None if self.history is None else self.history[i, index, :seen]
+            yield i, Head(groups[i], keys[:seen], values[:seen], past, *place)
+
+
+def replay(trace: Trace, rule: Method, steps: Sequence[int]) -> list[Recording]:
+    """What a rule with state must see to reach `steps`: every layer, and every earlier step."""
+    last = max(trace.positions[step] for step in steps)
+    seen = [step for step, position in enumerate(trace.positions) if position <= last]
+    history = rule.needs_history and trace.has_history
+    return [Recording.of(trace, layer, seen, history) for layer in trace.layers]
+
+
+def in_model_order(recordings: Sequence[Recording]) -> Iterator[tuple[int, Head]]:
+    """Step by step, in each layer by layer, and in each KV head by KV head."""
+    for i in recordings[0].order():
+        for recording in recordings:
+            for index in range(len(recording.arrays.k)):
+                yield from recording.heads(index, only=i)
+
+
+def warn_if_steps_skip(trace: Trace, rule: Method) -> None:
+    if rule.stateful and np.any(np.diff(sorted(trace.positions)) != 1):
+        warn(
+            f"{rule.name} keeps state, but this trace's steps are not consecutive tokens, so what "
+            "it remembers from step to step is not what it would in a model. Capture with "
+            "steps=128, and neither spread nor lengths"
+        )
 
 
 def head_of(trace: Trace, layer: int, index: int = 0, step: int = -1) -> Head:
-    """KV head `index` of a trace at one step, to try a rule on."""
+    """KV head `index` of a trace at one step, with an empty state, to try a rule on."""
     steps = len(check_trace(trace).positions)
     step = check_integer("step", step, -steps, steps - 1)
     recording = Recording.of(trace, layer, [step], trace.has_history)

@@ -17,7 +17,8 @@ from ffd_lab.methods.spelling import parse, parse_value
 MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
 M = TypeVar("M", bound=type[Method])
 
-_DESCRIPTIONS = {"name", "gqa", "values", "needs_history", "evicts", "shared_scan"}
+_DESCRIPTIONS = {"name", "gqa", "values", "needs_history", "evicts"}
+_DESCRIPTIONS |= {"stateful", "replicates", "shared_scan"}
 _BUILT_IN: dict[str, Method] = {
     method.name: method
     for method in (
@@ -108,6 +109,11 @@ def _checked(method: Method) -> Method:
         raise ValueError(f"{kind.__name__}.{taken[0]} is not a setting: leave its type out")
     if method.evicts and not method.needs_history:
         raise ValueError(f"{kind.__name__} evicts, which takes needs_history = True")
+    replicates = [method.replicates] if isinstance(method.replicates, str) else method.replicates
+    if unknown := set(replicates) - {"seed", *list(method.settings())[1:]}:
+        raise ValueError(
+            f"{kind.__name__}.replicates must name settings after the knob, got {min(unknown)!r}"
+        )
     if not method.settings():
         raise ValueError(f"{kind.__name__} needs a setting to sweep, such as `budget: float = 0.1`")
     return method

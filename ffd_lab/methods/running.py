@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffd_lab._checks import check_integer, check_number
+from ffd_lab._checks import check_integer, check_number, warn
 from ffd_lab.methods.base import Attended, Head, Method, Scan
 from ffd_lab.methods.blocks import block_sizes
+from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike, get
 from ffd_lab.reference import Reads
@@ -25,7 +26,11 @@ class Outcome(NamedTuple):
 
 def apply(method: MethodLike, head: Head) -> Outcome:
     """Run one rule on one head. The outcome's arrays have a first axis of 1."""
-    return run(get(method), head)
+    watch = Watch(method := get(method))
+    outcome = run(method, head if method.stateful else head._with_state({}))
+    if complaint := watch.complaint():
+        warn(complaint)
+    return outcome
 
 
 def run(method: Method, head: Head) -> Outcome:
@@ -61,6 +66,10 @@ def checked_scan(method: Method, head: Head) -> Scan:
         )
     if np.isnan(scores).any():
         raise ValueError(f"{where} gave scores that hold NaN")
+    if scan.pseudo_max is not None and np.shape(scan.pseudo_max) not in ((), (1,), shape[:1]):
+        raise ValueError(
+            f"{where} must give a pseudo_max [G], got {list(np.shape(scan.pseudo_max))}"
+        )
     return _frozen(scan._replace(scores=np.broadcast_to(scores, shape)))
 
 
@@ -89,6 +98,17 @@ def checked_selection(method: Method, head: Head, scan: Scan) -> tuple[np.ndarra
     return kept, check_number("nbytes", method.nbytes(head, scan, kept), 0, 1e30)
 
 
+def choices_by_head(method: Method, head: Head, scan: Scan, kept: np.ndarray) -> np.ndarray | None:
+    """Each query head's own blocks [G, blocks], if `kept` is known to be their union."""
+    if len(head.q) == 1:
+        return kept[None]
+    choices = method.select_by_head(head, scan)
+    if choices is None or np.shape(choices) != scan.scores.shape:
+        return None
+    # A subclass may select in its own way, and have inherited the rest.
+    return choices if np.array_equal(choices.any(axis=0), kept) else None
+
+
 def finish(
     method: Method, head: Head, scan: Scan, selections: Sequence[tuple[np.ndarray, float]]
 ) -> Outcome:
@@ -98,4 +118,7 @@ def finish(
         raise ValueError(f"{method.name}.attend must return Attended, with output {list(shape)}")
     if not np.isfinite(attended.output).all():
         raise ValueError(f"{method.name}.attend gave an output that is not finite")
+    if head.state and not method.stateful:
+        head.state.clear()  # other settings are given this head too
+        raise ValueError(f"{method.name} writes to head.state, which takes stateful = True")
     return Outcome(scan, kept, nbytes, attended)

@@ -1,6 +1,7 @@
 """A rule as it is typed and printed: NAME, NAME:VALUE or NAME:VALUE,SETTING=X."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -25,6 +26,16 @@ def parse(text: str) -> tuple[str, str | None, dict[str, str]]:
         raise ValueError(f"a method is written NAME:VALUE,SETTING=VALUE, got {text!r}")
     pairs = (other.split("=", 1) for other in others)
     return name, value if colon else None, {setting.strip(): x for setting, x in pairs}
+
+
+def columns_of(text: str) -> dict[str, Any]:
+    """The `method`, `variant` and `value` of a table's row, from a rule's spelling or any name."""
+    with suppress(ValueError):
+        name, value, settings = parse(text)
+        if isinstance(number := parse_value(value or ""), int | float):
+            variant = " ".join(assignments({key: parse_value(x) for key, x in settings.items()}))
+            return {"method": name, "variant": variant or "default", "value": number}
+    return {"method": text, "variant": "default", "value": math.nan}
 
 
 def parse_value(text: str, like: Any = None) -> Any:

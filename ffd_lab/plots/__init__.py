@@ -3,8 +3,9 @@
 from ffd_lab.plots.accuracy import needle_grid, task_scores, token_probabilities
 from ffd_lab.plots.attention import attention_weights, block_scores
 from ffd_lab.plots.kernel import memory_map, split_scores
+from ffd_lab.plots.lines import curves, fronts
 from ffd_lab.plots.quantization import channel_levels, scan_against_exact, scan_error
-from ffd_lab.plots.rules import ablations, fronts, head_map, kept_mask, pseudo_max_gap
+from ffd_lab.plots.rules import ablations, head_map, kept_mask, pseudo_max_gap
 from ffd_lab.plots.speed import predicted_speedup, roofline, speedup, speedup_by_kept
 from ffd_lab.plots.style import method_style
 
@@ -13,6 +14,7 @@ __all__ = [
     "attention_weights",
     "block_scores",
     "channel_levels",
+    "curves",
     "fronts",
     "head_map",
     "kept_mask",

@@ -1,5 +1,6 @@
 """One query head's view of one step."""
 
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ffd_lab.plots.style import (
     legend_above,
     peaks,
 )
-from ffd_lab.reference import Explanation
+from ffd_lab.reference.explain import BesideDense
 
 _MARKS: dict[str, dict[str, Any]] = {
     "skipped": {"color": GREY, "marker": ".", "markersize": 4},
@@ -32,7 +33,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 OUTCOMES = tuple(_MARKS)
 
 
-def attention_weights(ax: Axes, explanation: Explanation, head: int, *, sequence: int = 0) -> None:
+def attention_weights(ax: Axes, explanation: BesideDense, head: int, *, sequence: int = 0) -> None:
     """Dense attention's weight on each token."""
     weights = explanation.weights[place(explanation, sequence, head)]
     position, weights = peaks(np.arange(len(weights)), weights)
@@ -43,7 +44,7 @@ def attention_weights(ax: Axes, explanation: Explanation, head: int, *, sequence
 
 def block_scores(
     ax: Axes,
-    explanation: Explanation,
+    explanation: BesideDense,
     head: int,
     *,
     sequence: int = 0,
@@ -51,9 +52,11 @@ def block_scores(
 ) -> "BlockScores":
     """Each block's scan score (marks) and exact score (line), against the threshold.
 
-    `tokens` is a range to zoom on.
+    A rule with no threshold may score on any scale. Its marks are then at the exact scores, and its
+    own scores have the axis on the right. `tokens` is a range to zoom on.
     """
-    picture = BlockScores(ax)
+    at = place(explanation, sequence, head)
+    picture = BlockScores(ax, np.isfinite(explanation.threshold[at]) or not explanation.kept.size)
     picture.show(explanation, head, sequence=sequence, tokens=tokens)
     return picture
 
@@ -61,13 +64,14 @@ def block_scores(
 class BlockScores:
     """The artists of `block_scores`. `show` points them at another step without making new ones."""
 
-    def __init__(self, ax: Axes) -> None:
-        self.ax = ax
+    def __init__(self, ax: Axes, has_threshold: bool = True) -> None:
+        self.ax, self._own = ax, None
         (self._exact,) = ax.plot([], [], color=PALE, drawstyle="steps-mid", label="exact score")
         self._marks, scale = {}, rcParams["font.size"] / 10
         for name, style in _MARKS.items():
             mark: Any = style | {"markersize": scale * style["markersize"], "markeredgewidth": 0}
-            (self._marks[name],) = ax.plot([], [], linestyle="", label=f"scan: {name}", **mark)
+            label = f"scan: {name}" if has_threshold else name
+            (self._marks[name],) = ax.plot([], [], linestyle="", label=label, **mark)
         self._true_max = ax.axhline(0, color=INK, linewidth=1, linestyle=":", label="true max")
         self._pseudo_max = ax.axhline(
             0, color=ORANGE, linewidth=1, linestyle="--", label="pseudo-max"
@@ -78,25 +82,44 @@ class BlockScores:
             self._marks[name] for name in ("kept", "kept anyway", "skipped", "wrongly skipped")
         ]
         lines = [self._exact, self._true_max, self._pseudo_max, self._threshold]
-        rows = [artist for pair in zip(marks, lines, strict=True) for artist in pair]
+        if not has_threshold:
+            right = ax.twinx()
+            right.spines[["top", "right"]].set_visible(False)
+            right.spines["right"].set_visible(True)
+            right.set_ylabel("the rule's own score")
+            (self._own,) = right.plot(
+                [], [], color=ORANGE, linewidth=0.5, alpha=0.7, label="own score"
+            )
+            ax.set(
+                zorder=right.get_zorder() + 1, facecolor="none", ylabel="exact block score (nats)"
+            )
+            for unused in (self._pseudo_max, self._threshold):
+                unused.set(visible=False, label="")
+            lines = [self._exact, self._true_max, self._own]
+        rows = [artist for pair in zip_longest(marks, lines) for artist in pair if artist]
         legend_above(ax, 4, handles=rows)
         self.moving = [*self._marks.values(), self._threshold]  # what a new δ changes
 
     def show(
         self,
-        explanation: Explanation,
+        explanation: BesideDense,
         head: int,
         *,
         sequence: int = 0,
         tokens: tuple[int, int] | None = None,
     ) -> None:
-        at, size = place(explanation, sequence, head), explanation.config.block_size
+        at, size = place(explanation, sequence, head), explanation.block_size
         start, stop = tokens or (0, explanation.weights.shape[-1])
         stop = check_integer("the end of tokens", stop, check_integer("tokens", start, low=0) + 1)
         blocks = np.s_[start // size : -(-stop // size)]
         scan, exact = explanation.scan_block_scores[at], explanation.exact_block_scores[at]
         position = ((np.arange(len(scan)) + 0.5) * size)[blocks]
         self._exact.set_data(*peaks(position, exact[blocks]))
+        if self._own is not None:
+            self._own.set_data(*peaks(position, scan[blocks]))
+            self._own.axes.relim()
+            self._own.axes.autoscale(axis="y")
+            scan = exact
         outcome = outcomes(explanation, at)[blocks]
         for code, line in enumerate(self._marks.values()):
             line.set_data(*peaks(position, np.where(outcome == code, scan[blocks], -np.inf)))
@@ -105,21 +128,22 @@ class BlockScores:
         self._pseudo_max.set_ydata([pseudo_max] * 2)
         self._threshold.set_ydata([explanation.threshold[at]] * 2)
         # The limits leave δ out, so that the picture holds still while δ moves.
-        shown = np.concatenate([scan, exact, [true_max, true_max - 8, max(pseudo_max, true_max)]])
+        shown = np.concatenate(
+            [scan, exact, [true_max, true_max - 8, np.fmax(pseudo_max, true_max)]]
+        )
         side, room = 0.01 * (stop - start), 0.05 * np.ptp(shown)
         self.ax.set(xlim=(start - side, stop + side), ylim=(shown.min() - room, shown.max() + room))
 
 
-def outcomes(explanation: Explanation, at: tuple[int, int]) -> np.ndarray:
+def outcomes(explanation: BesideDense, at: tuple[int, int]) -> np.ndarray:
     """Each block's place in OUTCOMES, for the query head `at` (sequence, head): [blocks]."""
     attended = explanation.attended[at]
-    reaches = explanation.scan_block_scores[at] >= explanation.threshold[at]
-    return np.where(attended, 1 + reaches, 3 * explanation.wrongly_skipped[at])
+    return np.where(attended, 1 + explanation.chosen[at], 3 * explanation.wrongly_skipped[at])
 
 
-def block_table(explanation: Explanation, head: int) -> pd.DataFrame:
+def block_table(explanation: BesideDense, head: int) -> pd.DataFrame:
     """The numbers behind `block_scores`, a row for each block."""
-    at, size = place(explanation, 0, head), explanation.config.block_size
+    at, size = place(explanation, 0, head), explanation.block_size
     columns = {
         "first_token": np.arange(explanation.kept.shape[-1]) * size,
         "scan_score": explanation.scan_block_scores[at],
@@ -131,8 +155,8 @@ def block_table(explanation: Explanation, head: int) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def place(explanation: Explanation, sequence: int, head: int) -> tuple[int, int]:
-    if not isinstance(explanation, Explanation):
+def place(explanation: BesideDense, sequence: int, head: int) -> tuple[int, int]:
+    if not isinstance(explanation, BesideDense):
         raise ValueError(f"explanation must come from explain(), got {type(explanation).__name__}")
     batch, heads = explanation.weights.shape[:2]
     return check_integer("sequence", sequence, 0, batch - 1), check_integer(

@@ -6,36 +6,44 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ffd_lab import reference
 from ffd_lab.plots.attention import place
 from ffd_lab.plots.style import BLUE, GREY, INK, ORANGE, PALE, SKY, label_axes, legend_above, peaks
 from ffd_lab.reference import Explanation, Visit
+from ffd_lab.reference.explain import BesideDense
+from ffd_lab.reference.reads import read_for_threshold
 
 
-def memory_map(ax: Axes, explanation: Explanation, head: int, *, sequence: int = 0) -> None:
+def memory_map(ax: Axes, explanation: BesideDense, head: int, *, sequence: int = 0) -> None:
     """The cache of one KV head to scale, in bits for each number, with what a step reads."""
-    config, at = explanation.config, place(explanation, sequence, head)
-    attended, tokens = explanation.attended[at], explanation.weights.shape[-1]
-    sealed = len(attended) * config.block_size
-    edges = np.flatnonzero(np.diff(attended, prepend=False, append=False)) * config.block_size
-    runs = [(start, stop - start) for start, stop in edges.reshape(-1, 2)]
-    bands = {"values": (16, BLUE), "residuals": (8 * (config.residual != "none"), SKY)}
-    bottom, middles = 0, []
-    for bits, color in bands.values():
-        ax.broken_barh([(0, sealed)], (bottom, bits), color=PALE, linewidth=0)
-        ax.broken_barh(runs, (bottom, bits), color=color, linewidth=0.3)
-        middles.append(bottom + bits / 2)
-        bottom += bits + 1
-    ax.broken_barh([(0, sealed)], (bottom, config.bits), color=ORANGE, linewidth=0)
-    ax.broken_barh([(sealed, tokens - sealed)], (0, bottom + config.bits), color=BLUE, linewidth=0)
-    names = [f"{name}, {bits} bits" for name, (bits, _) in bands.items()]
-    ax.set_yticks([*middles, bottom + config.bits / 2], [*names, f"codes, {config.bits} bits"])
+    at, (_, heads, tokens) = place(explanation, sequence, head), explanation.weights.shape
+    row = (at[0] * heads + at[1]) * explanation.kept.shape[1] // heads  # of all KV heads
+    reads, bits, size = explanation._reads[row], explanation._bits[row], explanation.block_size
+    config, sealed = explanation.config, round(tokens * (1 - reads.tail / reads.dense))
+    values = refined = explanation.attended[at][: -(-sealed // size)]
+    if config is not None:
+        refined = values | read_for_threshold(len(values), config)
+    bands = [
+        ("values", 16, BLUE, values),
+        ("residuals" if config else "keys", bits.refine, SKY, refined),
+    ]
+    bottom, ticks = 0.0, {}
+    for name, height, color, read in (band for band in bands if band[1]):
+        edges = (np.flatnonzero(np.diff(read, prepend=False, append=False)) * size).clip(max=sealed)
+        runs = [(start, stop - start) for start, stop in edges.reshape(-1, 2)]
+        ax.broken_barh([(0, sealed)], (bottom, height), color=PALE, linewidth=0)
+        ax.broken_barh(runs, (bottom, height), color=color, linewidth=0.3)
+        ticks[bottom + height / 2] = f"{name}, {height:.3g} bits"
+        bottom += height + 1
+    ax.broken_barh([(0, sealed)], (bottom, bits.scan), color=ORANGE, linewidth=0)
+    ax.broken_barh([(sealed, tokens - sealed)], (0, bottom + bits.scan), color=BLUE, linewidth=0)
+    ticks[bottom + bits.scan / 2] = f"scan, {bits.scan:.3g} bits"
+    ax.set_yticks(list(ticks), list(ticks.values()))
     ax.tick_params(axis="y", length=0)
     ax.set_xlim(-0.01 * tokens, 1.01 * tokens)
     label_axes(ax, "token position", "")
     ax.spines["left"].set_visible(False)
-    share = reference.traffic(attended.mean(), config) if sealed else 1
-    ax.set_title(f"In colour, what is read: {share:.0%} of a dense step's bytes", size="medium")
+    title = f"In colour, what is read: {reads.traffic:.0%} of a dense step's bytes"
+    ax.set_title(title, size="medium")
 
 
 class SplitScores:

@@ -76,6 +76,8 @@ def scan_against_exact(
 
 def _scores(explanation: Explanation, sequence: int, head: int) -> tuple[np.ndarray, np.ndarray]:
     at = place(explanation, sequence, head)
+    if not isinstance(explanation, Explanation):
+        raise ValueError("this picture needs the scan score of each token, so takes only a preset")
     scan = explanation.scan_scores[at]
     if not len(scan):
         raise ValueError(f"nothing is scanned below {explanation.config.page_size} tokens, a page")

@@ -1,6 +1,6 @@
-"""Sweeps' tables: fronts, ablations, and maps of layers and heads."""
+"""Sweeps' tables: ablations, and maps of layers and heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from textwrap import wrap
 from typing import Any
 
@@ -11,7 +11,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.image import AxesImage
 
 from ffd_lab import sweeps
-from ffd_lab._checks import check_choice
+from ffd_lab._checks import check_choice, check_number
 from ffd_lab.plots.style import (
     PALE,
     check_columns,
@@ -19,78 +19,29 @@ from ffd_lab.plots.style import (
     label_axes,
     legend_above,
     literal,
-    log_axis,
     method_style,
     styles_of,
 )
+from ffd_lab.sweeps.fronts import Fronts
 from ffd_lab.sweeps.unit import FIGURES
-
-_NAMES = {
-    "kept": "share kept",
-    "traffic": "traffic (share of dense)",
-    "mass": "mass kept",
-    "error": "output error",
-    "error_p95": "output error, 95th percentile",
-    "error_max": "output error, worst",
-}
-
-
-def fronts(
-    ax: Axes,
-    table: pd.DataFrame,
-    *,
-    error: str = "error",
-    floor: float = 0.005,
-    legend: bool = True,
-    variants: bool = False,
-    labels: Mapping[str, str] | None = None,
-) -> None:
-    """Each method's Pareto front of error against traffic, down to an error of `floor`.
-
-    With `variants`, each has its own curve. `labels` renames methods, which keep their colours.
-    """
-    front = sweeps.pareto(table, by=["method", "variant"] if variants else "method", error=error)
-    curves = front.method
-    if variants:
-        curves = curves.where(front.variant == "default", curves + ": " + front.variant)
-    for name, style in styles_of(in_order(sorted(curves, key=len))).items():
-        part = front[curves == name]
-        # A point that is exact has no place on this axis, and a line to it would mislead.
-        part = part[(part[error] > 1e-9) | (len(part) == 1)]
-        label = literal((labels or {}).get(name, name))
-        ax.plot(part.traffic, part[error].clip(lower=1e-9), label=label, **style)
-    if front[error].max() <= 1e-9:
-        ax.text(
-            0.5,
-            0.7,
-            "All are exact: the text is too short to skip in.",
-            ha="center",
-            transform=ax.transAxes,
-        )
-    for which in "xy":
-        log_axis(ax, which)
-    low, high = min(floor, front[error].max() / 5), min(front[error].max() * 1.3, 0.6)
-    ax.set_ylim(max(low, 1e-10), max(high, front[error].min() * 3, 1e-9))
-    shown = front.traffic[(front[error] <= ax.get_ylim()[1]) & (front.traffic > 0)]
-    ax.set_xlim(min(0.2, max(0.008, shown.min() / 1.2)), max(1.1, shown.max() * 1.1))
-    ax.grid(color=PALE, linewidth=0.4)
-    label_axes(ax, _NAMES["traffic"], _NAMES.get(error, error))
-    if legend:
-        ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
+from ffd_lab.tables.columns import EMPTY, label
 
 
 def ablations(ax: Axes, table: pd.DataFrame, *, error: float = 0.05) -> None:
     """The traffic at which each method and variant reaches `error`. Shorter is better."""
-    found = sweeps.traffic_at(table, error, by=["method", "variant"]).iloc[:, 0]
+    level, by = check_number("error", error, 1e-12), ["method", "variant"]
+    cells = Fronts(table, by, "error", "traffic").read_off([level], "error", warn_of_grids=False)
+    found = cells[level]
     names = [(m, v) for m in in_order(found.index.get_level_values(0)) for v in found[m].index]
     for row, (method, variant) in enumerate(names):
         traffic, color = found[method, variant], method_style(method)["color"]
         ax.barh(row, traffic, color=color, alpha=1 if variant == "default" else 0.55)
-        words = " never" if np.isnan(traffic) else f" {traffic:.3f}"
+        cause = cells.attrs["empty"].get(((method, variant), level))
+        words = f" {EMPTY[cause]}" if cause else f" {traffic:.3f}"
         ax.text(np.nan_to_num(traffic), row, words, va="center", size="small")
     ax.set_yticks(range(len(names)), ablation_labels(names))
-    for label, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):
-        label.set_fontweight("bold" if variant == "default" else "normal")
+    for tick, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):
+        tick.set_fontweight("bold" if variant == "default" else "normal")
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(names) - 0.4, -0.6), xlim=(0, 1.22 * np.nan_to_num(found.max(), nan=1)))
     label_axes(ax, f"traffic at error {error:g}", "")
@@ -100,7 +51,7 @@ def ablation_labels(names: Sequence[Any]) -> list[str]:
     """For pairs of a method and a variant. A method is named once if its default is among them."""
     headed = {method for method, variant in names if variant == "default"}
     labels = (m if v == "default" else v if m in headed else f"{m} {v}" for m, v in names)
-    return ["\n".join(wrap(literal(label), 24)) for label in labels]
+    return ["\n".join(wrap(literal(text), 24)) for text in labels]
 
 
 def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
@@ -115,7 +66,7 @@ def head_map(ax: Axes, table: pd.DataFrame, figure: str = "kept") -> AxesImage:
 
 def heat_map(ax: Axes, grid: pd.DataFrame, figure: str, top: float | None = None) -> AxesImage:
     """A table with a row for each head and a column for each layer. Colours may end at `top`."""
-    is_share = figure in ("kept", "traffic", "mass", "recall")
+    is_share = figure in ("kept", "own_kept", "traffic", "mass", "recall")
     limits: Any = {"vmin": 0, "vmax": 1} if is_share else {}
     limits = {"norm": PowerNorm(0.5, 0, top)} if top else limits
     image = ax.imshow(grid, "viridis" if is_share else "magma", aspect="auto", **limits)
@@ -125,7 +76,7 @@ def heat_map(ax: Axes, grid: pd.DataFrame, figure: str, top: float | None = None
         axis.set_ticks(range(0, len(names), every), [str(x) for x in names[::every]])
     ax.set(xlabel="layer", ylabel="query head")
     ax.figure.colorbar(
-        image, ax=ax, label=_NAMES.get(figure, figure), pad=0.02, extend="max" if top else "neither"
+        image, ax=ax, label=label(figure), pad=0.02, extend="max" if top else "neither"
     )
     return image
 

@@ -6,6 +6,7 @@ from zlib import crc32
 import numpy as np
 from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 BLUE, SKY, VERMILION, ORANGE, GREEN = "#0072B2", "#56B4E9", "#D55E00", "#E69F00", "#009E73"
@@ -23,8 +24,8 @@ _METHODS = {
     "lean": (GREEN, "s", "-"),
     "lean-calibrated": (GREEN, "s", "--"),
     "narrow": (INDIGO, "D", "-"),
-    "streaming": (OLIVE, "<", "-"),
-    "h2o": (TEAL, ">", "-"),
+    "streaming": (TEAL, "<", "-"),
+    "h2o": (OLIVE, ">", "-"),
     "quest": (PINK, "P", "-"),
     "quest-ends": (PINK, "P", "--"),
     "sparq": (WINE, "X", "-"),
@@ -36,6 +37,8 @@ _METHODS = {
     "oracle-top-delta": (GREY, "|", (0, (4, 1, 1, 1))),
 }
 _OTHER_COLOURS = (INK, "#AA4499", "#117733", "#CC6677", "#6699CC", "#997700", "#EE3377")
+_SPARE_COLOURS = (*_OTHER_COLOURS, VERMILION, ORANGE, BLUE, SKY, GREEN, PINK, INDIGO, OLIVE)
+_APART = 0.17  # in OKLab, where black is 1 from white
 _OTHER_MARKERS = ("*", "d", "H", (4, 1, 0), (6, 1, 0))
 _VARIANT_LINES = ((0, (1, 1)), (0, (6, 2)), (0, (3, 1, 1, 1)), (0, (3, 1, 1, 1, 1, 1)))
 
@@ -51,19 +54,39 @@ def method_style(method: str) -> dict[str, Any]:
 
 def styles_of(names: list[str]) -> dict[str, dict[str, Any]]:
     """`method_style` of each, changed only where two in one picture would look alike."""
-    found: dict[str, dict[str, Any]] = {}
-    for name in names:
-        style, method = method_style(name), name.partition(":")[0]
-        kin = [x for other, x in found.items() if other.partition(":")[0] == method]
-        taken = {x["color"] for x in found.values()}
-        if kin:
-            style = kin[0] | {"linestyle": _VARIANT_LINES[(len(kin) - 1) % len(_VARIANT_LINES)]}
-            style["markerfacecolor"] = "white"
-        elif method not in _METHODS and style["color"] in taken:
-            free = next((x for x in _OTHER_COLOURS if x not in taken), style["color"])
-            style |= {"color": free, "markerfacecolor": free}
+    methods = [name.partition(":")[0] for name in names]
+    taken = [_METHODS[method][0] for method in methods if method in _METHODS]
+    first: dict[str, dict[str, Any]] = {}
+    found = {}
+    for i, (name, method) in enumerate(zip(names, methods, strict=True)):
+        style = method_style(name)
+        if earlier := methods[:i].count(method):
+            line = _VARIANT_LINES[(earlier - 1) % len(_VARIANT_LINES)]
+            style = first[method] | {"linestyle": line, "markerfacecolor": "white"}
+        elif method not in _METHODS:
+            if distance(style["color"], taken) < _APART:
+                style["color"] = max(_SPARE_COLOURS, key=lambda colour: distance(colour, taken))
+            used = [x["marker"] for x in found.values()]
+            style["marker"] = next(
+                (x for x in (style["marker"], *_OTHER_MARKERS) if x not in used), style["marker"]
+            )
+            style["markerfacecolor"] = style["color"]
+            taken.append(style["color"])
         found[name] = style
+        first.setdefault(method, style)
     return found
+
+
+def distance(colour: str, others: list[str]) -> float:
+    """How different a colour looks from the nearest of `others`, in Ottosson's OKLab."""
+    rgb = to_rgba_array([colour, *others])[:, :3] ** 2.2
+    cones = rgb @ [[0.4122, 0.2119, 0.0883], [0.5363, 0.6807, 0.2817], [0.0514, 0.1074, 0.6300]]
+    lab = np.cbrt(cones) @ [
+        [0.2105, 1.9780, 0.0259],
+        [0.7936, -2.4286, 0.7828],
+        [-0.0041, 0.4506, -0.8087],
+    ]
+    return np.linalg.norm(lab[1:] - lab[0], axis=1).min(initial=1)
 
 
 def in_order(methods: Any) -> list[str]:
@@ -94,11 +117,11 @@ def log_axis(ax: Axes, which: str, steps: tuple[int, ...] = (1, 2, 5)) -> None:
 def legend_above(ax: Axes, columns: int, **options: Any) -> None:
     """In at most so many columns, and fewer if the labels would not fit over the axes."""
     longest = max(map(len, ax.get_legend_handles_labels()[1]), default=1)
-    points = 72 * ax.get_position().width * ax.get_figure().bbox_inches.width  # type: ignore[union-attr]
+    points = 72 * ax.bbox.width / ax.figure.dpi
     columns = max(1, min(columns, int(points / (rcParams["font.size"] * (0.33 * longest + 2)))))
     place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0.1}
     spacing: Any = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.6}
-    ax.legend(ncols=columns, frameon=False, fontsize="small", **place, **spacing, **options)
+    ax.legend(ncols=columns, frameon=False, **place, **spacing, **({"fontsize": "small"} | options))
 
 
 def peaks(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

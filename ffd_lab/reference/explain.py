@@ -1,7 +1,9 @@
 """One decode step with everything in between laid open, beside the dense truth."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
 from ffd_lab.reference.attention import grouped_inputs, softmax
 from ffd_lab.reference.quantize import seal
-from ffd_lab.reference.reads import traffic
+from ffd_lab.reference.reads import Bits, Reads, count_reads, total
 from ffd_lab.reference.step import sparse_attention
 
+MATTERS_WITHIN = 5.0  # nats of the true maximum, for a rule that has no δ to say so
 _FREE_OF_DELTA = ("scan_block_scores", "exact_block_scores", "block_mass", "pseudo_max")
 
 
@@ -29,8 +32,83 @@ def explain(
     return Explanation(config, scores, exact, weights, values, weights @ values)
 
 
-@dataclass(frozen=True, eq=False)
-class Explanation:
+class BesideDense:
+    """What follows from a rule's choice and dense attention, whichever the rule."""
+
+    config: Any
+    block_size: Any
+    kept: Any
+    chosen: Any
+    output: Any
+    scan_block_scores: Any
+    exact_block_scores: Any
+    block_mass: Any
+    pseudo_max: Any
+    threshold: Any
+    kept_fraction: Any
+    traffic: Any
+    _exact: np.ndarray  # these three have the axes [B, Hkv, G, ...]
+    _weights: np.ndarray
+    _dense: np.ndarray
+    _delta: Any
+    _reads: Any  # these two are lists, by sequence and KV head
+    _bits: Any
+
+    @property
+    def exact_scores(self) -> np.ndarray:
+        """Scores from the unquantized keys, tail included: [B, Hq, T]."""
+        return _by_query_head(self._exact)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Dense attention's weights: [B, Hq, T]."""
+        return _by_query_head(self._weights)
+
+    @property
+    def true_max(self) -> np.ndarray:
+        """The best exact score: [B, Hq]."""
+        return self.exact_scores.max(axis=-1)
+
+    @property
+    def attended(self) -> np.ndarray:
+        """`kept`, repeated for each query head of a group: bool [B, Hq, blocks]."""
+        return self.kept.repeat(self._exact.shape[2], axis=1)
+
+    @property
+    def wrongly_skipped(self) -> np.ndarray:
+        """Skipped blocks whose exact score is within δ of the true max: bool [B, Hq, blocks]."""
+        cut = self.true_max - self._delta
+        return ~self.attended & (self.exact_block_scores >= cut[..., None])
+
+    @property
+    def skipped_mass(self) -> np.ndarray:
+        """Dense attention's true weight on the skipped blocks: [B, Hq]."""
+        return self.block_mass.sum(axis=-1, where=~self.attended)
+
+    @property
+    def dense_output(self) -> np.ndarray:
+        """Dense attention's output: [B, Hq, D]."""
+        return _by_query_head(self._dense)
+
+    @property
+    def error(self) -> np.ndarray:
+        """‖output − dense‖ / ‖dense‖ for each query head: [B, Hq]."""
+        return relative_error(self.output, self.dense_output)
+
+    @property
+    def reads(self) -> Reads:
+        """Every byte and token of the step, as sweeps and evaluations count them."""
+        return total(self._reads)
+
+    def __repr__(self) -> str:
+        return (
+            f"Explanation(of all tokens {self.reads.kept_fraction:.3f} kept, of all bytes "
+            f"{self.reads.traffic:.3f} read, mean error {self.error.mean():.3f})"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation(BesideDense):
     """What `explain` found, in float64. Scores are in nats, and S tokens lie in sealed pages."""
 
     config: Config
@@ -56,16 +134,6 @@ class Explanation:
         """Scores from codes and residuals, which kept blocks are attended with: [B, Hq, S]."""
         return _by_query_head(self._scores.refined)
 
-    @property
-    def exact_scores(self) -> np.ndarray:
-        """Scores from the unquantized keys, tail included: [B, Hq, T]."""
-        return _by_query_head(self._exact)
-
-    @property
-    def weights(self) -> np.ndarray:
-        """Dense attention's weights: [B, Hq, T]."""
-        return _by_query_head(self._weights)
-
     @cached_property
     def scan_block_scores(self) -> np.ndarray:
         """The best scan score of each block: [B, Hq, blocks]."""
@@ -88,11 +156,6 @@ class Explanation:
         return _by_query_head(selection.pseudo_max(self._scores, self.config))
 
     @property
-    def true_max(self) -> np.ndarray:
-        """The best exact score: [B, Hq]."""
-        return self.exact_scores.max(axis=-1)
-
-    @property
     def threshold(self) -> np.ndarray:
         """The pseudo-max less δ: [B, Hq]."""
         return self.pseudo_max - self.config.delta
@@ -103,22 +166,6 @@ class Explanation:
         threshold = self.threshold.reshape(self._exact.shape[:3])
         return selection.select(self._scores, threshold, self.config)
 
-    @property
-    def attended(self) -> np.ndarray:
-        """`kept`, repeated for each query head of a group: bool [B, Hq, blocks]."""
-        return self.kept.repeat(self._exact.shape[2], axis=1)
-
-    @property
-    def wrongly_skipped(self) -> np.ndarray:
-        """Skipped blocks whose exact score is within δ of the true max: bool [B, Hq, blocks]."""
-        cut = self.true_max[..., None] - self.config.delta
-        return ~self.attended & (self.exact_block_scores >= cut)
-
-    @property
-    def skipped_mass(self) -> np.ndarray:
-        """Dense attention's true weight on the skipped blocks: [B, Hq]."""
-        return self.block_mass.sum(axis=-1, where=~self.attended)
-
     @cached_property
     def output(self) -> np.ndarray:
         """The sparse step's output: [B, Hq, D]."""
@@ -126,30 +173,36 @@ class Explanation:
         return _by_query_head(output)
 
     @property
-    def dense_output(self) -> np.ndarray:
-        """Dense attention's output: [B, Hq, D]."""
-        return _by_query_head(self._dense)
+    def chosen(self) -> np.ndarray:
+        """The blocks that reach a query head's own threshold: bool [B, Hq, blocks]."""
+        return self.scan_block_scores >= self.threshold[..., None]
 
     @property
-    def error(self) -> np.ndarray:
-        """‖output − dense‖ / ‖dense‖ for each query head: [B, Hq]."""
-        return relative_error(self.output, self.dense_output)
+    def block_size(self) -> int:
+        return self.config.block_size
 
     @property
     def kept_fraction(self) -> float:
-        """The share of blocks that are read. With no sealed page the step is dense, so 1."""
-        return float(self.kept.mean()) if self.kept.size else 1.0
+        """As `Result`'s: the share of sealed blocks that are read, or 1 if there are none."""
+        return self.reads.sealed_kept_fraction
 
     @property
     def traffic(self) -> float:
-        """Bytes read from sealed pages, as a share of a dense 16-bit step's."""
-        return traffic(self.kept_fraction, self.config) if self.kept.size else 1.0
+        """As `Result`'s: bytes read from sealed pages, as a share of a dense 16-bit step's."""
+        return self.reads.sealed_traffic
 
-    def __repr__(self) -> str:
-        return (
-            f"Explanation(kept_fraction={self.kept_fraction:.3f}, traffic={self.traffic:.3f}, "
-            f"mean error={self.error.mean():.3f})"
-        )
+    @property
+    def _delta(self) -> float:
+        return self.config.delta
+
+    @property
+    def _reads(self) -> list[Reads]:
+        tokens, dim = self._values.shape[2:]
+        return [count_reads(row, tokens, dim, self.config) for rows in self.kept for row in rows]
+
+    @property
+    def _bits(self) -> list[Bits]:
+        return [Bits.of(self.config)] * math.prod(self.kept.shape[:2])
 
     def _sealed(self, by_token: np.ndarray) -> np.ndarray:
         return by_token[..., : self._scores.scan.shape[-1]]

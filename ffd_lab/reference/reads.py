@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,6 +74,15 @@ def traffic(kept_fraction: float, config: Config) -> float:
     return (bits.scan + (bits.refine + VALUE_BITS) * kept_fraction) / DENSE_BITS
 
 
+def read_for_threshold(blocks: int, config: Config) -> np.ndarray:
+    """The sealed blocks whose residuals the pseudo-max reads: bool [blocks]."""
+    refined, in_page = np.zeros(blocks, bool), config.page_size // config.block_size
+    # The true maximum is an ablation, and pays only what the refined one does.
+    refined[:in_page] = config.pseudo_max in ("refined", "true")
+    refined[-in_page:] = config.pseudo_max != "scan"
+    return refined
+
+
 def count_reads(
     kept: np.ndarray, tokens: int, head_dim: int, config: Config, bits: Bits | None = None
 ) -> Reads:
@@ -81,10 +90,7 @@ def count_reads(
     bits, page, size = bits or Bits.of(config), config.page_size, config.block_size
     heads, tail, per_bit = math.prod(kept.shape[:-1]), tokens % page, head_dim / 8
     kept = kept[..., : (tokens - tail) // size]
-    # The true maximum is an ablation, and pays only what the refined one does.
-    refined = np.zeros(kept.shape[-1], bool)
-    refined[: page // size] = config.pseudo_max in ("refined", "true")
-    refined[-(page // size) :] = config.pseudo_max != "scan"
+    refined = read_for_threshold(kept.shape[-1], config)
     chosen = size * int(np.count_nonzero(kept))
     return Reads(
         scan=heads * (tokens - tail) * bits.scan * per_bit,
@@ -100,3 +106,8 @@ def count_reads(
 
 def total(reads: Iterable[Reads]) -> Reads:
     return Reads(*map(sum, zip(*reads, strict=True)))
+
+
+def may_charge_keys_twice(traffic: Any, kept: Any) -> Any:
+    """Of stored shares of version 1: whether the scan cost as much as all keys."""
+    return traffic - kept >= 0.5 - 1e-4

@@ -1,7 +1,8 @@
 """Compare rules on traces, and find δ for a model. See docs/sweeps.md."""
 
 from ffd_lab.sweeps.calibration import calibrate, fit
-from ffd_lab.sweeps.fronts import pareto, summary, traffic_at
+from ffd_lab.sweeps.fronts import error_at, pareto, traffic_at
+from ffd_lab.sweeps.points import summary
 from ffd_lab.sweeps.runner import sweep
 
-__all__ = ["calibrate", "fit", "pareto", "summary", "sweep", "traffic_at"]
+__all__ = ["calibrate", "error_at", "fit", "pareto", "summary", "sweep", "traffic_at"]

@@ -13,11 +13,12 @@ from ffd_lab.config import Config, check_config
 from ffd_lab.methods import Calibration
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.sweeps import unit
-from ffd_lab.sweeps.fronts import summary
 from ffd_lab.sweeps.inputs import Source, sources
 from ffd_lab.sweeps.metrics import METRICS
+from ffd_lab.sweeps.points import summary
 from ffd_lab.sweeps.runner import sweep
 from ffd_lab.traces import Trace
+from ffd_lab.traces.steps import with_even_tails
 
 _LEVELS = np.array([*np.arange(0, 10, 0.5), 10, 11, 12, 14, 17, 21, 30])
 _LEAN = 1.5  # nats by which one query head may stand out from its group
@@ -77,8 +78,9 @@ def calibrate(
         )
 
     def record(ids: list[int]) -> Trace:
-        late = np.linspace(len(ids) - 1, len(ids) * 3 // 4, steps).astype(int)
-        return hf.capture(model, ids, steps=late.tolist(), progress=progress)
+        late = np.linspace(len(ids), len(ids) * 3 // 4, steps).astype(int)
+        positions = [max(0, x) for x in with_even_tails(late.tolist())]
+        return hf.capture(model, ids, steps=positions, progress=progress)
 
     options: dict[str, Any] = {"jobs": jobs, "progress": progress}
     fitted = fit(record(both[0]), config=config, error=error, traffic=traffic, **options)

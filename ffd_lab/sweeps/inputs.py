@@ -1,7 +1,7 @@
 """The traces of a sweep or a calibration, and which parts of them to use."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import pandas as pd
 
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer
+from ffd_lab.config import Config
 from ffd_lab.methods.grid import as_list
 from ffd_lab.traces import Trace
 
@@ -31,11 +32,14 @@ class Source(NamedTuple):
         """A row for each head and step that is told apart, with the count of those behind it."""
         axes = {"head": self.heads, "step": self.steps}
         places = pd.DataFrame(list(product(*(axes[name] for name in by))), columns=by)
+        if "step" in by:
+            places["context_length"] = _lengths(self.trace.positions)[places.step]
         return places.assign(samples=len(self.heads) * len(self.steps) // len(places))
 
-    def fingerprint(self, history: bool) -> list[Any]:
+    def fingerprint(self, history: bool, every_layer: bool) -> list[Any]:
         chosen = self.trace.positions, self.layers, self.heads, self.steps
-        return [self.name, self.checksum(history), *chosen]
+        seen = self._replace(layers=list(self.trace.layers)) if every_layer else self
+        return [self.name, seen.checksum(history), *chosen]
 
     def checksum(self, history: bool) -> int:
         checksum = 0
@@ -79,6 +83,15 @@ def _source(name: str, trace: Trace, layers: Any, heads: Any, steps: Any) -> Sou
     trace.release()
     heads = chosen("heads", heads, 0, query_heads)
     return Source(name, trace, numbers, heads, chosen("steps", steps, -count, count))
+
+
+def _lengths(positions: Sequence[int]) -> np.ndarray:
+    """Each step's tokens, with those that are spread over a page counted as the longest one."""
+    lengths, longest = np.array(positions) + 1, np.inf
+    for step in np.argsort(-lengths):
+        longest = lengths[step] if lengths[step] <= longest - Config.page_size else longest
+        lengths[step] = longest
+    return lengths
 
 
 def _open(given: Any) -> Trace:

@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from ffd_lab.methods.base import Head
+from ffd_lab.methods.base import Head, Method
 from ffd_lab.methods.blocks import block_max, block_sizes, block_sum
-from ffd_lab.methods.running import Outcome
-from ffd_lab.reference.explain import relative_error
+from ffd_lab.methods.running import Outcome, reads_of
+from ffd_lab.reference.explain import MATTERS_WITHIN, relative_error
 
+# Tables and unfinished sweeps of version 1 lack these.
+LATER_METRICS = (
+    "own_kept",
+    "output_cosine",
+    "rank_correlation_16",
+    "tail_traffic",
+    "usual_tail_traffic",
+)
 METRICS = (
     "kept",
     "traffic",
@@ -17,8 +25,9 @@ METRICS = (
     "lse_error",
     "rank_correlation",
     "max_gap",
+    *LATER_METRICS,
 )
-RECALL_BLOCK, RECALL_NATS = 16, 5.0
+COMMON_BLOCK = 16  # on which rules with any size of block are compared
 
 
 class Truth:
@@ -31,20 +40,23 @@ class Truth:
         self.weights, self.lse = weights / total[:, None], self.peak + np.log(total)
         self.output = self.weights @ head.v
         # For each query head, the best token of each block that matters.
-        padding = ((0, 0), (0, -len(head.k) % RECALL_BLOCK))
-        by_block = np.pad(weights, padding).reshape(len(weights), -1, RECALL_BLOCK)
-        best = by_block.argmax(axis=-1) + np.arange(by_block.shape[1]) * RECALL_BLOCK
-        matters = np.take_along_axis(weights, best, -1) >= np.exp(-RECALL_NATS)
+        padding = ((0, 0), (0, -len(head.k) % COMMON_BLOCK))
+        by_block = np.pad(weights, padding).reshape(len(weights), -1, COMMON_BLOCK)
+        best = by_block.argmax(axis=-1) + np.arange(by_block.shape[1]) * COMMON_BLOCK
+        matters = np.take_along_axis(weights, best, -1) >= np.exp(-MATTERS_WITHIN)
         self._strong = [tokens[chosen] for tokens, chosen in zip(best, matters, strict=True)]
         self._ranks: dict[int, np.ndarray] = {}
 
-    def measure(self, outcome: Outcome) -> np.ndarray:
-        """Each of METRICS for each selection and query head: [n, G, metrics]."""
+    def measure(self, method: Method, outcome: Outcome, own: np.ndarray) -> np.ndarray:
+        """METRICS [n, G, metrics] of n selections, of which each head chose `own` [n, G] tokens."""
         (scan, kept, nbytes, attended), (tokens, dim) = outcome, self.head.k.shape
         size, chosen = scan.block_size, kept.astype(np.float64)
-        if size not in self._ranks:
-            self._ranks[size] = _ranks(block_max(self.head.exact, size))
-        found = {
+        correlation = common = self._rank_correlation(scan.scores, size)
+        if size != COMMON_BLOCK:
+            by_token = scan.scores.repeat(size, axis=-1)[:, :tokens]
+            common = self._rank_correlation(block_max(by_token, COMMON_BLOCK), COMMON_BLOCK)
+        lengths = np.linalg.norm(attended.output, axis=-1) * np.linalg.norm(self.output, axis=-1)
+        found = reads_of(method, self.head, outcome).shares() | {
             "kept": chosen @ block_sizes(tokens, size)[:, None] / tokens,
             "traffic": nbytes[:, None] / (4 * dim * tokens),
             "mass": chosen @ block_sum(self.weights, size).T,
@@ -52,10 +64,27 @@ class Truth:
             "recall": np.stack([kept[:, t // size].mean(axis=-1) for t in self._strong], axis=-1),
             "error": relative_error(attended.output, self.output),
             "lse_error": np.abs(attended.lse - self.lse),
-            "rank_correlation": (_ranks(scan.scores) * self._ranks[size]).sum(axis=-1),
+            "rank_correlation": correlation,
+            "rank_correlation_16": common,
+            "own_kept": own / tokens,
+            "output_cosine": (attended.output * self.output).sum(axis=-1)
+            / lengths.clip(min=1e-300),
             "max_gap": np.nan if scan.pseudo_max is None else self.peak - scan.pseudo_max,
         }
         return np.stack(np.broadcast_arrays(*(found[name] for name in METRICS)), axis=-1)
+
+    def _rank_correlation(self, scores: np.ndarray, size: int) -> np.ndarray:
+        if size not in self._ranks:
+            self._ranks[size] = _ranks(block_max(self.head.exact, size))
+        return (_ranks(scores) * self._ranks[size]).sum(axis=-1)
+
+
+def tokens_in(blocks: np.ndarray | None, size: int, head: Head) -> list[float]:
+    """The tokens in each row of bool [G, blocks], or NaN for None."""
+    if blocks is None:
+        return [np.nan] * len(head.q)
+    missing = -len(head.k) % size  # from the last block
+    return [size * np.count_nonzero(row) - missing * bool(row[-1]) for row in blocks]
 
 
 def _ranks(scores: np.ndarray) -> np.ndarray:

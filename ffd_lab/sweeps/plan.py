@@ -8,13 +8,14 @@ from typing import Any, Self, TypeAlias
 from ffd_lab._checks import check_choice
 from ffd_lab.methods import Method, grid
 from ffd_lab.methods.identity import identify
-from ffd_lab.methods.recorded import Recording
+from ffd_lab.methods.recorded import Recording, replay, warn_if_steps_skip
 from ffd_lab.sweeps.inputs import Source
-from ffd_lab.sweeps.unit import FIGURES
+from ffd_lab.sweeps.unit import FIGURES, Task
 
 Key: TypeAlias = tuple[int, int, int]  # a unit of work: the trace's index, the layer, the family's
 _COLUMNS = {"trace", "tokens", "source", "model", "revision", "layer", "head", "step", "method"}
 _COLUMNS |= {"variant", "knob", "value", "samples", "failure", "ffd_lab", "sweep", *FIGURES}
+_COLUMNS |= {"context_length", "replicates"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
                 )
             for source, rule in product(inputs, plan.rules(j)[:1]):
                 rule.warn_if_other(source.trace.info.get("model"))
+                warn_if_steps_skip(source.trace, rule)
                 if rule.needs_history and not source.trace.has_history:
                     raise ValueError(
                         f"{rule.name} needs attention history, and the trace {source.name!r} has "
@@ -49,30 +51,35 @@ class Plan:
     def rules(self, family: int) -> list[Method]:
         return [point.method for point in self.families[family] if point.method]
 
-    def keys(self) -> list[Key]:
-        return [
-            (i, layer, j)
-            for i, source in enumerate(self.inputs)
-            for layer, j in product(source.layers, range(len(self.families)))
-            if self.rules(j)
-        ]
+    def batches(self) -> list[tuple[Key, ...]]:
+        """The units that one task gives: a layer, or for a rule with state all of a trace's."""
+        found: list[tuple[Key, ...]] = []
+        for (i, source), j in product(enumerate(self.inputs), range(len(self.families))):
+            keys = tuple((i, layer, j) for layer in source.layers)
+            for rule in self.rules(j)[:1]:
+                found += [keys] if rule.stateful else [(key,) for key in keys]
+        return sorted(found)
 
     def rows(self) -> int:
         places = sum(len(source.layers) * len(source.places(self.by)) for source in self.inputs)
         return places * sum(map(len, self.families))
 
-    def arguments(self, key: Key) -> tuple:
-        """Those of `unit.run`."""
-        source, rules = self.inputs[key[0]], self.rules(key[2])
-        recording = Recording.of(source.trace, key[1], source.steps, rules[0].needs_history)
-        return recording, rules, source.heads, self.by
+    def task(self, keys: tuple[Key, ...]) -> Task:
+        (i, layer, j), layers = keys[0], [key[1] for key in keys]
+        source, rules = self.inputs[i], self.rules(j)
+        if rules[0].stateful:
+            seen = replay(source.trace, rules[0], source.steps)
+        else:
+            seen = [Recording.of(source.trace, layer, source.steps, rules[0].needs_history)]
+        return Task(seen, rules, layers, source.heads, source.steps, self.by)
 
     def description(self) -> dict[str, Any]:
         """All that the figures depend on, in parts that a message can name."""
         points = [point for family in self.families for point in family]
         history = any(point.method and point.method.needs_history for point in points)
+        state = any(point.method and point.method.stateful for point in points)
         return {
-            "traces, layers, heads or steps": [x.fingerprint(history) for x in self.inputs],
+            "traces, layers, heads or steps": [x.fingerprint(history, state) for x in self.inputs],
             "methods or settings": [[x.columns(), x.method and identify(x.method)] for x in points],
             "rows (by)": self.by,
         }

@@ -5,15 +5,23 @@ from hashlib import sha256
 from typing import Any
 from zlib import crc32
 
+import numpy as np
 import pandas as pd
 
 from ffd_lab import tables
+from ffd_lab._checks import warn
 from ffd_lab._files import PathLike, check_writable, has_content
 from ffd_lab._journal import Format, Journal
+from ffd_lab.reference.reads import may_charge_keys_twice
+from ffd_lab.sweeps.metrics import LATER_METRICS, METRICS
 from ffd_lab.sweeps.plan import Key, Plan
 
 _FIELDS = {"unit", "figures", "failures", "checksum"}
-FORMAT = Format("ffd_lab.sweep", 1, "unfinished sweeps", _FIELDS, lambda x: tuple(x["unit"]))
+FORMAT = Format("ffd_lab.sweep", 2, "unfinished sweeps", _FIELDS, lambda x: tuple(x["unit"]))
+
+
+class OtherSweep(ValueError):
+    """The file is of another plan."""
 
 
 class Progress:
@@ -46,6 +54,17 @@ class Progress:
             self._check_id(self._partial, self._journal.stored.get("sweep"))
             if any(x["checksum"] != _checksum(x) for x in self.units.values()):
                 raise ValueError(f"{self._partial} is damaged: delete it to begin again")
+            if self._journal.stored["version"] == 1:
+                upgraded = {key: _upgraded(entry) for key, entry in self.units.items()}
+                self.units = {key: entry for key, entry in upgraded.items() if entry}
+                self._journal.entries = dict(self.units)
+        earlier = self._journal.stored and self._journal.stored["version"] == 1
+        if earlier or (self.finished is not None and LATER_METRICS[0] not in self.finished):
+            warn(
+                f"an earlier ffd_lab began {output}. What it measured has no "
+                f"{', '.join(LATER_METRICS)}, and is wrong for a rule that remembers anything. To "
+                "measure all of it anew, use another file"
+            )
 
     def add(self, key: Key, result: dict[str, Any]) -> None:
         self.units[key] = entry = {"unit": key, **result}
@@ -62,10 +81,22 @@ class Progress:
         if stored != self.id:
             pairs = zip(self._parts.items(), str(stored).split("-"), strict=False)
             other = " and ".join(name for (name, ours), theirs in pairs if ours != theirs)
-            raise ValueError(
+            raise OtherSweep(
                 f"{path} is from a sweep with other {other or 'settings'}: use another file, or "
                 "delete that one"
             )
+
+
+def _upgraded(entry: dict[str, Any]) -> dict[str, Any] | None:
+    """A unit of version 1 with the later metrics empty, or None if it must be measured again."""
+    old = np.array(entry["figures"])
+    if may_charge_keys_twice(
+        old[..., METRICS.index("traffic")], old[..., METRICS.index("kept")]
+    ).any():
+        return None
+    new = np.insert(old, [METRICS.index(LATER_METRICS[0])] * len(LATER_METRICS), np.nan, axis=-1)
+    entry = entry | {"figures": new.tolist()}
+    return entry | {"checksum": _checksum(entry)}
 
 
 def _digest(x: Any) -> str:

@@ -1,18 +1,21 @@
 """Measure rules against dense attention over a grid, and give a tidy table."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
+from ffd_lab._checks import warn
 from ffd_lab._files import PathLike
 from ffd_lab._workers import KILLED, check_workers, completed
+from ffd_lab.config import Config
+from ffd_lab.methods import Calibration
 from ffd_lab.sweeps import table, unit
 from ffd_lab.sweeps.inputs import sources
 from ffd_lab.sweeps.plan import Key, Plan
-from ffd_lab.sweeps.progress import Progress
+from ffd_lab.sweeps.progress import OtherSweep, Progress
 
 _SCORES_FOR_PROCESSES = 3e7  # with fewer to work out, starting processes costs more than it saves
 
@@ -41,7 +44,8 @@ def sweep(
         traces: A trace or its path, a list of them, or a dictionary of them by name.
         methods: What `methods.get` takes, a list of those, or a dictionary of them by name. A bare
             name or a class is swept over its knob's usual range.
-        layers, heads, steps: Use only these. Heads are query heads.
+        layers, heads, steps: Report only these. Heads are query heads. A rule with state is still
+            led through all layers, heads and earlier steps.
         by: "head", "step" or both, for a row each in place of their mean.
         output: A CSV file. The same call goes on from where an earlier one stopped.
         jobs: Processes on this machine. By default all cores, if the work is worth it.
@@ -50,34 +54,56 @@ def sweep(
             the methods that have that setting.
     """
     check_workers(jobs, client)
-    plan = Plan.of(sources(traces, layers, heads, steps), methods, settings, by)
-    done = Progress(output, plan)
+    inputs = sources(traces, layers, heads, steps)
+    plan = Plan.of(inputs, methods, settings, by)
+    try:
+        done = Progress(output, plan)
+    except OtherSweep as refusal:
+        # Version 1 called a config by the nearest preset. Its files go on under that name.
+        plan = Plan.of(inputs, _unnamed(methods), settings, by)
+        try:
+            done = Progress(output, plan)
+        except OtherSweep:
+            raise refusal from None
     if done.finished is not None:
         return table.typed(done.finished)
     _run(plan, done, jobs, client, progress)
     done.finish(found := table.build(plan, done.units, done.id))
+    for complaint in dict.fromkeys(x["complaint"] for x in done.units.values() if "complaint" in x):
+        warn(complaint)
     failed = found.dropna(subset="failure").drop_duplicates(["method", "variant", "value"])
     for first in failed.head(1).itertuples():
-        warnings.warn(
+        warn(
             f"{len(failed)} of the sweep's points failed; see the column 'failure'. The first is "
             f"{first.method} at {first.knob}={first.value}: {first.failure}",
             FailedPoints,
-            stacklevel=2,
         )
     return found
 
 
 def _run(plan: Plan, done: Progress, jobs: int | None, client: Any, progress: bool) -> None:
-    def if_killed(key: Key) -> dict[str, Any]:
-        return {"figures": None, "failures": [KILLED] * len(plan.rules(key[2]))}
+    def if_killed(keys: tuple[Key, ...]) -> list[dict[str, Any]]:
+        return [{"figures": None, "failures": [KILLED] * len(plan.rules(j))} for _, _, j in keys]
 
-    keys = plan.keys()
-    waiting = [key for key in keys if key not in done.units]
-    used = [plan.inputs[i] for i, _, _ in waiting]
+    batches = plan.batches()
+    waiting = [keys for keys in batches if not all(key in done.units for key in keys)]
+    used = [plan.inputs[i] for keys in waiting for i, _, _ in keys]
     scores = sum(len(x.heads) * len(x.steps) * max(x.trace.positions) for x in used)
     jobs = jobs or (-1 if scores > _SCORES_FOR_PROCESSES else 1)
-    tasks = ((key, plan.arguments(key)) for key in waiting)
+    tasks = ((keys, (plan.task(keys),)) for keys in waiting)
     results = completed(unit.run, tasks, jobs=jobs, client=client, if_killed=if_killed)
-    bar: Any = {"initial": len(keys) - len(waiting), "delay": 2, "disable": not progress}
-    for key, result in tqdm(results, "sweep", len(keys), unit="unit", **bar):
-        done.add(key, result)
+    bar: Any = {"initial": len(batches) - len(waiting), "delay": 2, "disable": not progress}
+    for keys, layers in tqdm(results, "sweep", len(batches), unit="unit", **bar):
+        for key, result in zip(keys, layers, strict=True):
+            done.add(key, result)
+
+
+def _unnamed(methods: Any) -> Any:
+    """The same, with each config as if no preset had made it."""
+    if isinstance(methods, Mapping):
+        return {name: _unnamed(x) for name, x in methods.items()}
+    if isinstance(methods, list | tuple):
+        return [_unnamed(x) for x in methods]
+    if isinstance(methods, Calibration):
+        return replace(methods, config=_unnamed(methods.config))
+    return replace(methods, preset_name=None) if isinstance(methods, Config) else methods

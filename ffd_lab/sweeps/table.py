@@ -8,12 +8,17 @@ import numpy as np
 import pandas as pd
 
 import ffd_lab
+from ffd_lab.sweeps.metrics import LATER_METRICS
 from ffd_lab.sweeps.plan import Plan
 from ffd_lab.sweeps.unit import FIGURES
 
 
 def build(plan: Plan, units: Mapping[Any, dict[str, Any]], sweep_id: str) -> pd.DataFrame:
-    points = pd.DataFrame([point.columns() for family in plan.families for point in family])
+    points = pd.DataFrame(
+        point.columns() | ({"replicates": point.replicates} if point.replicates else {})
+        for family in plan.families
+        for point in family
+    )
     pieces = []
     for i, source in enumerate(plan.inputs):
         places, figures, failures = source.places(plan.by), [], []
@@ -31,7 +36,13 @@ def build(plan: Plan, units: Mapping[Any, dict[str, Any]], sweep_id: str) -> pd.
         rows[list(FIGURES)] = np.vstack(figures)
         rows["failure"] = np.repeat(np.array(failures, object), len(places))
         pieces.append(rows.assign(**source.columns(), ffd_lab=ffd_lab.__version__, sweep=sweep_id))
-    return typed(pd.concat(pieces, ignore_index=True))
+    table = pd.concat(pieces, ignore_index=True)
+    # Units of version 1 lack the later metrics, and a mean over the other layers would mislead.
+    earlier = table.tail_traffic.isna() & table.failure.isna()
+    table.loc[
+        earlier.groupby([table.method, table.variant]).transform("any"), list(LATER_METRICS)
+    ] = np.nan
+    return typed(table)
 
 
 def typed(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,14 +1,17 @@
 """Tables as LaTeX and Markdown. pandas' own need further packages, and do not escape Markdown."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from ffd_lab._checks import check_integer
+from ffd_lab._checks import check_choice, check_integer
+from ffd_lab.tables.columns import EMPTY
+from ffd_lab.tables.columns import label as usual_label
 
+ByColumn: TypeAlias = Mapping[Any, str]
 _LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -21,48 +24,154 @@ _LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {
     "δ": r"$\delta$",
     "×": r"$\times$",
     "∞": r"$\infty$",
+    "±": r"$\pm$",
+    "−": "$-$",
     "–": "--",
 }
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def to_latex(table: pd.DataFrame, *, digits: int = 3) -> str:
-    """A tabular for the booktabs package. Text stays text."""
-    header, rows, numeric = _cells(table, digits, lambda x: x.translate(str.maketrans(_LATEX)))
-    lines = [" & ".join(row) + r" \\" for row in (header, *rows)]
+class _Dialect(NamedTuple):
+    escape: Callable[[str], str]
+    bold: str
+
+    def text(self, x: Any) -> str:
+        words = " ".join(map(str, x)) if isinstance(x, tuple) else str(x)
+        return self.escape(" ".join(words.split()))
+
+
+def to_latex(
+    table: pd.DataFrame,
+    *,
+    digits: int = 3,
+    plus_minus: bool | ByColumn = False,
+    best: str | ByColumn | None = None,
+    headers: bool | ByColumn = False,
+    caption: str | None = None,
+    label: str | None = None,
+) -> str:
+    """A tabular for the booktabs package, inside a table if it has a caption. Text stays text.
+
+    Args:
+        plus_minus: True writes each column that has `NAME_low` and `NAME_high` as x ± the farther
+            of the two. A dictionary gives columns the column that holds their ±.
+        best: "min" or "max" sets the best of each column of decimals in bold. A dictionary does so
+            for some columns.
+        headers: True writes columns' names in words. A dictionary does too, and gives some yours.
+        label: For \\ref.
+    """
+    dialect = _Dialect(lambda x: x.translate(str.maketrans(_LATEX)), r"\textbf{%s}")
+    header, rows, numeric = _cells(table, dialect, digits, plus_minus, best, headers)
+    first, *others = [" & ".join(row) + r" \\" for row in (header, *rows)]
     columns = "".join("r" if right else "l" for right in numeric)
-    start = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", lines[0], r"\midrule"]
-    return "\n".join([*start, *lines[1:], r"\bottomrule", r"\end{tabular}", ""])
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", first, r"\midrule"]
+    lines += [*others, r"\bottomrule", r"\end{tabular}"]
+    if label is not None and (caption is None or not re.fullmatch(r"[\w:./-]+", label)):
+        raise ValueError(
+            f"label takes a caption, and only letters, digits and _:./-, got {label!r}"
+        )
+    if caption is not None:
+        title = [
+            rf"\caption{{{dialect.text(caption)}}}",
+            *([rf"\label{{{label}}}"] if label else []),
+        ]
+        lines = [r"\begin{table}", r"\centering", *title, *lines, r"\end{table}"]
+    return "\n".join([*lines, ""])
 
 
-def to_markdown(table: pd.DataFrame, *, digits: int = 3) -> str:
-    """A table in GitHub's Markdown. Text stays text."""
-    special = re.compile(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])")
-    header, rows, numeric = _cells(table, digits, lambda x: special.sub(r"\\\g<0>", x))
+def to_markdown(
+    table: pd.DataFrame,
+    *,
+    digits: int = 3,
+    plus_minus: bool | ByColumn = False,
+    best: str | ByColumn | None = None,
+    headers: bool | ByColumn = False,
+    caption: str | None = None,
+) -> str:
+    """A table in GitHub's Markdown. Text stays text. The options are those of `to_latex`."""
+    dialect = _Dialect(lambda x: _MARKDOWN.sub(r"\\\g<0>", x), "**%s**")
+    header, rows, numeric = _cells(table, dialect, digits, plus_minus, best, headers)
     rule = ["---:" if right else "---" for right in numeric]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+    title = "" if caption is None else f"**Table:** {dialect.text(caption)}\n\n"
+    return title + "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def _cells(
-    table: Any, digits: int, escape: Callable[[str], str]
+    table: Any, dialect: _Dialect, digits: int, plus_minus: Any, best: Any, headers: Any
 ) -> tuple[list[str], list[list[str]], list[bool]]:
     """The header, the rows, and which columns hold numbers. An index with names is shown."""
     if not isinstance(table, pd.DataFrame):
         raise ValueError(f"table must be a pandas DataFrame, got {type(table).__name__}")
-    digits = check_integer("digits", digits, 0, 17)
+    digits, index, causes = (
+        check_integer("digits", digits, 0, 17),
+        table.index,
+        table.attrs.get("empty", {}),
+    )
+    if not isinstance(best, Mapping):
+        decimals = [name for name, x in table.items() if best and pd.api.types.is_float_dtype(x)]
+        best = dict.fromkeys(decimals, best)
     if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
         table = table.reset_index()
+    for option, given in (("best", best), ("headers", headers), ("plus_minus", plus_minus)):
+        for name in given if isinstance(given, Mapping) else ():
+            check_choice(f"a column in {option}", name, list(table))
+    reaches, folded = _reaches(table, plus_minus)
 
-    def text(x: Any) -> str:
-        return escape(" ".join((" ".join(map(str, x)) if isinstance(x, tuple) else str(x)).split()))
-
-    def column(values: pd.Series) -> list[str]:
-        is_float = pd.api.types.is_float_dtype(values)
-        places = 0 if is_float and np.all(values.dropna() % 1 == 0) else digits
-        return [
-            text("–" if missing else f"{x:.{places}f}".replace("inf", "∞") if is_float else x)
-            for x, missing in zip(values, values.isna(), strict=True)
+    def column(name: Any, values: pd.Series) -> list[str]:
+        is_float, reach = pd.api.types.is_float_dtype(values), reaches.get(name)
+        whole = is_float and reach is None and np.all(values.dropna() % 1 == 0)
+        cells = [
+            f"{x:.{0 if whole else digits}f}".replace("inf", "∞") if is_float and pd.notna(x) else x
+            for x in values
         ]
+        winners = []
+        if name in best and values.notna().any():
+            if not pd.api.types.is_numeric_dtype(values):
+                raise ValueError(f"best takes columns of numbers, got {name!r}")
+            top = getattr(values, check_choice("best", best[name], ("min", "max")))()
+            winners = [
+                x
+                for x, value in zip(cells, values, strict=True)
+                if pd.notna(value) and value == top
+            ]
+        for i, (cell, missing) in enumerate(zip(cells, values.isna(), strict=True)):
+            if missing:
+                cells[i] = dialect.text(EMPTY.get(causes.get((index[i], name)), "–"))
+                continue
+            cells[i] = dialect.bold % dialect.text(cell) if cell in winners else dialect.text(cell)
+            if reach is not None and pd.notna(reach.iloc[i]):
+                cells[i] += " " + dialect.text(f"± {reach.iloc[i]:.{digits}f}")
+        return cells
 
-    rows = zip(*(column(values) for _, values in table.items()), strict=True)
-    numeric = [pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
-    return [text(name) for name in table.columns], [list(row) for row in rows], numeric
+    shown = [(name, values) for name, values in table.items() if name not in folded]
+    header = [dialect.text(_header(name, table.columns.name, headers)) for name, _ in shown]
+    rows = [list(row) for row in zip(*(column(*x) for x in shown), strict=True)]
+    return header, rows, [pd.api.types.is_numeric_dtype(values) for _, values in shown]
+
+
+def _reaches(table: pd.DataFrame, plus_minus: Any) -> tuple[dict[Any, pd.Series], list[Any]]:
+    """Each column's ±, and the columns that this makes needless."""
+    if isinstance(plus_minus, Mapping):
+        others = [check_choice("a ± in plus_minus", x, list(table)) for x in plus_minus.values()]
+        return {name: table[other] for name, other in plus_minus.items()}, others
+    reaches, folded = {}, []
+    for name in table if check_choice("plus_minus", plus_minus, (False, True)) else ():
+        for ends in ([f"{name}_low", f"{name}_high"], ["low", "high"] * (name == "difference")):
+            if ends and all(end in table for end in ends):
+                reaches[name] = table[ends].sub(table[name], axis=0).abs().max(axis=1)
+                folded += ends
+    if plus_minus and not reaches:
+        raise ValueError("plus_minus needs intervals: make the table with interval=True")
+    return reaches, folded
+
+
+def _header(name: Any, levels_of: Any, headers: Any) -> Any:
+    """`levels_of` is what columns that are numbers stand for, as in `traffic_at`."""
+    if isinstance(headers, Mapping) and name in headers:
+        return headers[name]
+    if headers is False:
+        return name
+    words = usual_label(" ".join(map(str, name)) if isinstance(name, tuple) else name)
+    if levels_of and isinstance(name, float):
+        words = f"at {usual_label(levels_of).partition(' (')[0]} {name:g}"
+    return words[:1].upper() + words[1:]

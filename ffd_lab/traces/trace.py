@@ -11,7 +11,7 @@ from ffd_lab._arrays import Array
 from ffd_lab._checks import check_choice, check_integer, check_integers, check_scale
 from ffd_lab._files import PathLike
 from ffd_lab.config import Config
-from ffd_lab.traces import file
+from ffd_lab.traces import file, search
 
 
 class Layer(NamedTuple):
@@ -88,9 +88,30 @@ class Trace:
         query = q[step] if abs(factor - 1) < 1e-7 else q[step].astype(np.float32) * factor
         return query[None].copy(), k[None, :, :seen], v[None, :, :seen]
 
-    def explain(self, config: Config, layer: int, step: int = -1) -> reference.Explanation:
-        """One step in the reference, with everything in between. Its batch is this one text."""
-        return reference.explain(*self.inputs(layer, step), config)
+    def explain(self, config: Any, layer: int, step: int = -1) -> Any:
+        """One step with everything in between, for a batch of this one text.
+
+        `config` is a `Config`, for the reference's `Explanation`, or any rule that `methods.get`
+        takes. A rule with state is first led through the earlier steps.
+        """
+        if isinstance(config, Config):
+            return reference.explain(*self.inputs(layer, step), config)
+        from ffd_lab.methods.explained import explain
+
+        return explain(self, config, layer, step)
+
+    def find(self, phrase: str) -> list[range]:
+        """The tokens of each place where `phrase` stands, in any letter case and spacing."""
+        return search.find(self.tokens, phrase)
+
+    def heads_attending(self, phrase: str) -> list[search.Attention]:
+        """Each layer and query head with its weight on `phrase`, the strongest first.
+
+        The weight is dense attention's on the phrase's first place, at the step where it is
+        greatest. For another place, give more of the words around it.
+        """
+        layers = ((n, self.layer(n)) for n in self.layers)
+        return search.heads_attending(layers, self.positions, self.tokens, phrase)
 
     def text(self, start: int = 0, stop: int | None = None) -> str:
         """The text of tokens[start:stop], or "" if the trace has none."""

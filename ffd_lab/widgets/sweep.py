@@ -17,7 +17,6 @@ from ffd_lab.methods.grid import as_list, families
 from ffd_lab.methods.identity import digest
 from ffd_lab.methods.spelling import spell
 from ffd_lab.plots.style import INK, label_axes
-from ffd_lab.sweeps.runner import FailedPoints
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import parts
 from ffd_lab.widgets.base import Explorer
@@ -184,18 +183,20 @@ class SweepExplorer(Explorer):
         return plan
 
     def _work(self, plan: list[tuple[Method, dict[str, Any]]]) -> None:
-        layers = self._trace.layers
         self._bar.value = 0
         try:
             for i, (rule, grid) in enumerate(plan):
-                self._status.value, tables = html_text(rule.name), []
-                for j, layer in enumerate(layers, start=1):
+                self._status.value, tables, layers = html_text(rule.name), [], self._trace.layers
+                batches = [layers] if rule.stateful else [[layer] for layer in layers]
+                for j, batch in enumerate(batches, start=1):
                     if self._stopping.is_set():
                         return
-                    options = {"layers": [layer], "jobs": 1, "progress": False} | grid
-                    with warnings.catch_warnings(action="ignore", category=FailedPoints):
+                    options = {"layers": batch, "jobs": 1, "progress": False} | grid
+                    with warnings.catch_warnings(record=True, action="always") as caught:
                         tables.append(sweeps.sweep(self._trace, rule, **options))
-                    self._bar.value = (i + j / len(layers)) / len(plan)
+                    for warning in caught:
+                        self._complain(str(warning.message))
+                    self._bar.value = (i + j / len(batches)) / len(plan)
                 self._add(_labelled(sweeps.summary(pd.concat(tables, ignore_index=True))))
         finally:
             self._status.value = "Done." if self._bar.value == 1 else "Stopped."

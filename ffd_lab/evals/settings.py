@@ -1,0 +1,59 @@
+"""The settings of an evaluation: named rules, or the points of a grid."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ffd_lab.config import settings_of, without_later_defaults
+from ffd_lab.evals.decoding import DENSE
+from ffd_lab.methods import Method, get, grid
+from ffd_lab.methods.identity import identify
+from ffd_lab.methods.presets import Preset
+from ffd_lab.methods.spelling import spell
+
+
+class Setting(NamedTuple):
+    rule: Method
+    columns: dict[str, Any]  # method, variant, knob, value and replicates, as in a sweep
+
+    def descriptions(self) -> list[Any]:
+        """What a results file may say of it, the form that is now written first."""
+        found = [identify(self.rule)]
+        if type(self.rule) is Preset:  # the same whether it was given as a config or by name
+            found.insert(0, without_later_defaults(settings_of(self.rule.config)))
+        return json.loads(json.dumps(found))
+
+
+def expand(settings: Any, values: Mapping[str, Any]) -> dict[str, Setting]:
+    """By the name that each has in the column "setting"."""
+    if isinstance(settings, Mapping):
+        if not settings or DENSE in settings:
+            raise ValueError(
+                f"settings must map names other than {DENSE!r} to rules, got {settings!r}"
+            )
+        rules = {name: get(given) for name, given in settings.items()}
+        grid.check_known(list(rules.values()), values)
+        found = {}
+        for name, rule in rules.items():
+            own = {key: x for key, x in values.items() if key in rule.settings()}
+            # "lean:6" and "lean:7" are points of one curve. Any other name is the user's own.
+            typed = isinstance(name, str) and name.replace(",", ":").partition(":")[0] == rule.name
+            points = _points({rule.name if typed else name: rule}, own)
+            found |= points if own else dict.fromkeys([name], *points.values())
+        return found
+    found = _points(settings, values)
+    if any(setting.columns["method"] == DENSE for setting in found.values()):
+        raise ValueError(f"no rule may be called {DENSE!r}")
+    return found
+
+
+def _points(methods: Any, values: Mapping[str, Any]) -> dict[str, Setting]:
+    found = {}
+    for point in (point for family in grid.families(methods, values) for point in family):
+        if point.method is None:
+            raise ValueError(f"{point.name} with {point.variant}: {point.failure}")
+        columns = {name: point.columns()[name] for name in ("method", "variant", "knob", "value")}
+        columns |= {"replicates": point.replicates} if point.replicates else {}
+        name = spell(point.name, columns["value"], point.method.variant())
+        found[name] = Setting(point.method, columns)
+    return found

@@ -1,0 +1,109 @@
+"""One step of any rule on a trace, laid open as the reference lays open FFD's."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from ffd_lab._checks import check_choice, check_integer, warn
+from ffd_lab.methods import recorded, running
+from ffd_lab.methods.base import Head, Method
+from ffd_lab.methods.blocks import block_max, block_sum, weights_of
+from ffd_lab.methods.declarations import Watch
+from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.presets import Preset
+from ffd_lab.methods.registry import MethodLike, get
+from ffd_lab.reference.explain import MATTERS_WITHIN, BesideDense, Explanation
+from ffd_lab.reference.reads import Bits
+from ffd_lab.traces import Trace
+
+
+def explain(trace: Trace, method: MethodLike, layer: int, step: int) -> BesideDense:
+    rule, steps = get(method), len(trace.positions)
+    if type(rule) is Preset:
+        found = trace.explain(rule.config, layer, step)
+        return PresetExplanation(*(getattr(found, item.name) for item in fields(found)))
+    layer = check_choice("layer", check_integer("layer", layer), trace.layers)
+    step = check_integer("step", step, -steps, steps - 1) % steps
+    rule.warn_if_other(trace.info.get("model"))
+    if rule.stateful:
+        recorded.warn_if_steps_skip(trace, rule)
+        recordings = recorded.replay(trace, rule, [step])
+    else:
+        history = rule.needs_history and trace.has_history
+        recordings = [recorded.Recording.of(trace, layer, [step], history)]
+    watch, state, groups = Watch(rule), dict[Any, Any](), []
+    for i, head in recorded.in_model_order(recordings):
+        outcome = running.run(rule, head := head._with_state(state))
+        if (head.layer, recordings[0].steps[i]) == (layer, step):
+            groups.append(_group(rule, head, outcome))
+    if complaint := watch.complaint():
+        warn(complaint)
+    return RuleExplanation(rule, groups)
+
+
+class PresetExplanation(Explanation):
+    """The reference's, counted as every other rule is."""
+
+    @property
+    def kept_fraction(self) -> float:
+        return self.reads.kept_fraction
+
+    @property
+    def traffic(self) -> float:
+        return self.reads.traffic
+
+
+class RuleExplanation(BesideDense):
+    """As `Explanation`, with a batch of 1. The blocks cover all tokens, and the last may be short.
+
+    `pseudo_max` and `threshold` are NaN for a rule that has none, and `config` is None unless the
+    rule is a form of FFD.
+    """
+
+    def __init__(self, rule: Method, groups: Sequence[dict[str, Any]]) -> None:
+        def joined(name: str) -> np.ndarray:
+            return np.stack([group[name] for group in groups])[None]
+
+        def by_query_head(name: str) -> np.ndarray:
+            return np.concatenate([group[name] for group in groups])[None]
+
+        self.config = rule._config if isinstance(rule, FFD) else None
+        self._exact, self._weights, self._dense = map(joined, ("exact", "weights", "dense"))
+        self._reads, self._bits = ([group[name] for group in groups] for name in ("reads", "bits"))
+        self.block_size, self.kept = groups[0]["block_size"], joined("kept")
+        self.scan_block_scores, self.chosen = by_query_head("scores"), by_query_head("chosen")
+        self.pseudo_max, self.threshold = by_query_head("pseudo_max"), by_query_head("threshold")
+        self.output = by_query_head("output")
+        self.exact_block_scores = block_max(self.exact_scores, self.block_size)
+        self.block_mass = block_sum(self.weights, self.block_size)
+        self._delta = np.nan_to_num(self.pseudo_max - self.threshold, nan=MATTERS_WITHIN)
+        self.kept_fraction, self.traffic = self.reads.kept_fraction, self.reads.traffic
+
+
+def _group(rule: Method, head: Head, outcome: running.Outcome) -> dict[str, Any]:
+    """What one KV head adds to an explanation."""
+    scan, kept, none = outcome.scan, outcome.kept[0], np.full(len(head.q), np.nan)
+    chosen, threshold = running.choices_by_head(rule, head, scan, kept), none
+    if isinstance(rule, FFD):
+        bits = rule._bits(head.k.shape[1])
+        if type(rule).choose is FFD.choose:
+            threshold = rule.threshold(head, scan)
+            chosen = rule.choose(head, scan)  # without the ends, which are kept anyway
+    else:
+        bits = Bits(8 * scan.nbytes / head.k.size, 0 if np.all(rule.keys_read(head, scan)) else 16)
+    return {
+        "exact": head.exact,
+        "weights": (weights := weights_of(head.exact)),
+        "dense": weights @ head.v,
+        "reads": running.reads_of(rule, head, outcome),
+        "bits": bits,
+        "block_size": scan.block_size,
+        "kept": kept,
+        "scores": scan.scores,
+        "chosen": np.broadcast_to(kept if chosen is None else chosen, scan.scores.shape),
+        "pseudo_max": none if scan.pseudo_max is None else np.resize(scan.pseudo_max, len(none)),
+        "threshold": np.broadcast_to(threshold, none.shape),
+        "output": outcome.attended.output[0],
+    }

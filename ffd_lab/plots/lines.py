@@ -1,0 +1,195 @@
+"""One figure of a sweep or an evaluation against another, with a band for its 95% interval."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from ffd_lab._checks import check_choice
+from ffd_lab.methods.spelling import spell
+from ffd_lab.plots.style import GREY, INK, PALE, in_order, label_axes, literal, log_axis, styles_of
+from ffd_lab.sweeps.fronts import ERRORS, Fronts
+from ffd_lab.sweeps.points import Points
+from ffd_lab.sweeps.rows import DENSE, figures_in
+from ffd_lab.tables.columns import COSTS, label
+
+_OUTPUT_ERRORS = ("error", "error_p95", "error_max")
+_LOGARITHMIC = (*COSTS, *_OUTPUT_ERRORS, "lse_error", "kl")
+_EXACT = 1e-9  # such a point has no place on a logarithmic axis, and a line to it would mislead
+_MOST_BANDS = 5  # more of them hide each other
+_USELESS = 0.6  # an output error above which rules are not worth telling apart
+
+
+def fronts(
+    ax: Axes,
+    table: pd.DataFrame,
+    *,
+    error: str = "error",
+    floor: float = 0.005,
+    legend: bool = True,
+    variants: bool = False,
+    labels: Mapping[str, str] | None = None,
+    cost: str = "traffic",
+    bands: bool | None = None,
+) -> None:
+    """Each method's Pareto front of `error` against `cost`, from a sweep or an evaluation.
+
+    An output error is shown down to `floor`. With `variants`, each has its own curve. `labels`
+    renames methods, which keep their colours. `bands` are drawn by default for up to 5 curves, if
+    there are several texts or steps to resample.
+    """
+    lines = Lines.of_fronts(table, error, cost, variants, bands)
+    lines.draw(ax, labels=labels, floor=floor)
+    if legend:
+        legend_beside(ax)
+
+
+def curves(
+    ax: Axes,
+    table: pd.DataFrame,
+    y: str = "error",
+    x: str = "traffic",
+    *,
+    legend: bool = True,
+    labels: Mapping[str, str] | None = None,
+    bands: bool | None = None,
+) -> None:
+    """Any figure `y` of a sweep or an evaluation against `x`.
+
+    Against another figure, such as "traffic" or "kept", each variant of a method is a curve along
+    its knob. Against "length", "layer" or another column, each point is a curve.
+    """
+    Lines.of_columns(table, y, x, bands).draw(ax, labels=labels)
+    if legend:
+        legend_beside(ax)
+
+
+def legend_beside(ax: Axes) -> None:
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
+
+
+class Lines:
+    """Rows of a summary, with the `curve` that each is on and the ends of its band."""
+
+    def __init__(
+        self, points: Points, rows: pd.DataFrame, x: str, y: str, bands: bool | None
+    ) -> None:
+        self.x, self.y, self.resampled = x, y, None
+        check_choice("bands", bands, (None, False, True))
+        wanted = rows.curve.nunique() <= _MOST_BANDS if bands is None else bands
+        ends = self._bands(points, bands) if wanted else {}
+        self.rows = rows.join(pd.DataFrame(ends, points.table.index, ["_low", "_high"], float))
+        self.styles = styles_of(in_order(sorted(dict.fromkeys(rows.curve), key=len)))
+        dense = points.table[points.table.method == DENSE]
+        self.dense = dense[y].iloc[0] if len(dense) and x in COSTS else None
+
+    @classmethod
+    def of_fronts(
+        cls, table: Any, error: str, cost: str, variants: bool, bands: bool | None
+    ) -> "Lines":
+        found = Fronts(table, ["method", "variant"] if variants else "method", error, cost)
+        usual = ERRORS if error == "error" else found.rows[error].quantile([0.25, 0.5, 0.75])
+        found.warn_if_tail_decides(list(usual), error)
+        rows = found.points.table.loc[found.unbeaten()]
+        curve = _with_variant(rows) if variants else rows.method
+        return cls(found.points, rows.assign(curve=curve), cost, error, bands)
+
+    @classmethod
+    def of_columns(cls, table: Any, y: str, x: str, bands: bool | None) -> "Lines":
+        columns = list(getattr(table, "columns", ()))
+        if x == "length":
+            x = next((name for name in ("context_length", "length") if name in columns), "tokens")
+        along_knob = x == "value" or (columns and x in figures_in(table))
+        points = Points(table, () if along_knob else x, needed=y)
+        rows = points.table.dropna(subset=[x, check_choice("y", y, figures_in(points.table))])
+        if along_knob or y in (*_LOGARITHMIC, "top1"):  # where dense attention is trivially best
+            rows = rows[rows.method != DENSE]
+        if rows.empty:
+            raise ValueError(f"table has no point whose {x} and {y} were measured")
+        curve = _with_variant(rows)
+        if not along_knob:
+            values = [spell("", value) if pd.notna(value) else "" for value in rows.value]
+            curve = rows.method + values + (" " + rows.variant).replace(" default", "")
+        return cls(points, rows.assign(curve=curve).sort_values(x, kind="stable"), x, y, bands)
+
+    def draw(
+        self,
+        ax: Axes,
+        names: list[str] | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        floor: float | None = None,
+    ) -> None:
+        """The curves called `names`, or all, on axes that have room for all."""
+        for name in names or self.styles:
+            part, style = self._shown(name), self.styles[name]
+            ax.plot(
+                part[self.x], part[self.y], label=literal((labels or {}).get(name, name)), **style
+            )
+            band: Any = {"color": style["color"], "alpha": 0.16, "linewidth": 0}
+            if len(part) > 1 and self.resampled:
+                ax.fill_between(part[self.x], part._low, part._high, **band)
+            elif self.resampled:
+                ax.vlines(part[self.x], part._low, part._high, style["color"], alpha=0.4)
+        if self.dense is not None and self.y not in _LOGARITHMIC:
+            ax.axhline(self.dense, color=INK, linestyle=":", linewidth=0.8, label=DENSE)
+        if self.resampled:
+            words = f"95% bands over {self.resampled}"
+            ax.annotate(
+                words, (0, 0), (3, 3), "axes fraction", "offset points", size="x-small", color=GREY
+            )
+        self._set_axes(ax, floor)
+
+    def draw_faintly(self, ax: Axes, names: list[str]) -> None:
+        for part in map(self._shown, names):
+            ax.plot(part[self.x], part[self.y], color=PALE, linewidth=0.8, zorder=1)
+
+    def _shown(self, name: str) -> pd.DataFrame:
+        part = self.rows[self.rows.curve == name]
+        if self.y not in _LOGARITHMIC:
+            return part
+        part = part[(part[self.y] > _EXACT) | (len(part) == 1)]
+        return part.assign(**{self.y: part[self.y].clip(lower=_EXACT)})
+
+    def _bands(self, points: Points, bands: bool | None) -> dict[str, Any]:
+        rows, y = points.rows, self.y
+        # A summary of one text or task brings the interval that its steps or samples gave.
+        one_each = not points.units and len(rows) == len(points.table)
+        if one_each and f"{y}_low" in rows and rows[f"{y}_low"].notna().any():
+            self.resampled = rows.resampled.iloc[-1]
+            return {end: rows[y + end].to_numpy() for end in ("_low", "_high")}
+        if bands or (points.units and y != "error_max"):
+            ends = points.interval(y, *points.resampled(y), points.present)
+            self.resampled = points.resampled_over
+            return dict(zip(("_low", "_high"), ends.values(), strict=True))
+        return {}
+
+    def _set_axes(self, ax: Axes, floor: float | None) -> None:
+        x, y = self.rows[self.x], self.rows[self.y]
+        if self.y in _LOGARITHMIC:
+            if y.max() <= _EXACT:
+                words = "All are exact: the text is too short to skip in."
+                ax.text(0.5, 0.7, words, ha="center", transform=ax.transAxes)
+            low, high = np.nan_to_num(y[y > _EXACT].min(), nan=_EXACT) / 2, y.max() * 2
+            if self.y in _OUTPUT_ERRORS and floor is not None:
+                worst_best = y.groupby(self.rows.curve).min().max()  # so that every curve shows
+                low, high = (
+                    min(floor, y.max() / 5),
+                    max(min(y.max() * 1.3, _USELESS), worst_best * 1.3),
+                )
+            log_axis(ax, "y", (1,) if high > 2000 * low else (1, 2, 5))
+            ax.set_ylim(max(low, _EXACT / 10), max(high, y.min() * 3, _EXACT))
+            x = x[y <= ax.get_ylim()[1]]
+        if self.x in COSTS:
+            log_axis(ax, "x")
+            ax.set_xlim(min(0.2, max(0.008, x[x > 0].min() / 1.2)), max(1.1, x.max() * 1.1))
+        elif pd.api.types.is_integer_dtype(x) and x.nunique() <= 8:
+            ax.set_xticks(x.unique(), [f"{n:,}" for n in x.unique()])
+        ax.grid(color=PALE, linewidth=0.4)
+        label_axes(ax, literal(label(self.x)), label(self.y))
+
+
+def _with_variant(rows: pd.DataFrame) -> pd.Series:
+    return rows.method.where(rows.variant == "default", rows.method + ": " + rows.variant)

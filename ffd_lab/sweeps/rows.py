@@ -1,0 +1,108 @@
+"""Sweeps' and evaluations' tables in one form, so that the same functions take both.
+
+A row then has a point (`method`, `variant`, `value`), its weight in `samples`, and its text in
+`trace`.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ffd_lab._checks import warn
+from ffd_lab.methods.spelling import columns_of
+from ffd_lab.reference.reads import may_charge_keys_twice
+from ffd_lab.sweeps.unit import FIGURES
+
+POINT = ["method", "variant", "value"]
+FIGURES_OF_MODELS = ("score", "perplexity", "kl", "top1")
+DENSE = "dense"
+
+
+def tidy(table: Any) -> pd.DataFrame:
+    if not isinstance(table, pd.DataFrame) or table.empty:
+        found = "no rows" if isinstance(table, pd.DataFrame) else type(table).__name__
+        raise ValueError(f"table must come from sweep or evals, got {found}")
+    table = table.reset_index(drop=True)
+    rows = _of_evaluation(table) if is_evaluation(table) else table
+    if missing := [x for x in (*POINT, "samples", "failure", "traffic") if x not in rows]:
+        raise ValueError(f"table must come from sweep or evals, but has no column {missing[0]!r}")
+    for name in (*figures_in(rows), "samples"):
+        if not pd.api.types.is_numeric_dtype(rows[name]):
+            odd = rows[name][pd.to_numeric(rows[name], errors="coerce").isna()].dropna()
+            raise ValueError(f"the column {name} must hold numbers, but has {odd.head(1).tolist()}")
+    return _in_one_count(rows)
+
+
+def is_evaluation(table: pd.DataFrame) -> bool:
+    return "task" in table and "layer" not in table and "error" not in table
+
+
+def figures_in(rows: pd.DataFrame) -> list[str]:
+    """In a sweep's table, a column such as "score" is some rule's setting."""
+    names = (
+        (*FIGURES, *FIGURES_OF_MODELS) if is_evaluation(rows) or "error" not in rows else FIGURES
+    )
+    return [name for name in rows if name in names]
+
+
+def without_replicates(rows: pd.DataFrame) -> pd.DataFrame:
+    """With one variant for all rows that differ only in the settings named in `replicates`."""
+    if "replicates" not in rows:
+        return rows
+
+    def merged(variant: str, names: str) -> str:
+        for name in names.split():
+            variant = re.sub(rf"(^| ){re.escape(name)}=.*?(?= \w+=|$)", "", variant)
+        return variant.strip() or "default"
+
+    pairs = list(zip(rows.variant, rows.replicates.fillna(""), strict=True))
+    variants = {pair: merged(*pair) for pair in set(pairs)}
+    return rows.assign(variant=[variants[pair] for pair in pairs])
+
+
+def _of_evaluation(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `evals.run` or of `evals.summary`. A text's figures get a row for each step."""
+    if "setting" not in table:  # it has been here before
+        return table
+    named = pd.DataFrame([columns_of(str(setting)) for setting in table.setting])
+    rows = table.assign(**{x: table[x].fillna(named[x]) if x in table else named[x] for x in POINT})
+    rows = rows.assign(trace=rows.task, failure=None, counting=rows.get("counting"))
+    if "sample" in rows:
+        rows = rows.assign(
+            trace=rows.task.astype(str) + " " + rows["sample"].astype(str), samples=1
+        )
+    if "by_step" in rows:
+        rows = pd.DataFrame([x for row in rows.to_dict("records") for x in _steps(row)])
+    return rows.drop(columns=["by_step", "losses", "prediction"], errors="ignore")
+
+
+def _steps(row: dict[Any, Any]) -> list[dict[Any, Any]]:
+    if not isinstance(row["by_step"], dict):
+        return [row]
+    by_step = {"perplexity": np.exp(row["losses"])}
+    for name, values in row["by_step"].items():  # they are rounded, so are scaled to the row's mean
+        by_step[name] = np.multiply(values, row[name] / np.mean(values) if any(values) else 1)
+    count = len(row["losses"])
+    return [
+        row | {"step": i, "samples": 1 / count} | {name: x[i] for name, x in by_step.items()}
+        for i in range(count)
+    ]
+
+
+def _in_one_count(rows: pd.DataFrame) -> pd.DataFrame:
+    """Warn of rows that an earlier release counted otherwise, and leave them out of a mixture."""
+    current = rows.get("tail_traffic", pd.Series(np.nan, rows.index)).notna()
+    if "counting" in rows:
+        earlier, how = (rows.counting != "all") & (rows.method != DENSE), "without the tail"
+    else:
+        twice = may_charge_keys_twice(rows.traffic, rows.get("kept", np.nan))
+        earlier, how = ~current & twice, "with keys that a scan had read charged again"
+    if not earlier.any():
+        return rows
+    names = ", ".join(map(str, rows.method[earlier].unique()))
+    mixed = (~earlier & (rows.method != DENSE)).any() if "counting" in rows else current.any()
+    fate = "Those rows are left out" if mixed else "They do not compare with newer figures"
+    warn(f"an earlier ffd_lab counted the traffic of {names} {how}. {fate}: measure them again")
+    return rows[~earlier] if mixed else rows

@@ -1,0 +1,31 @@
+"""What the columns of result tables are called in figures and papers, and what kind each is."""
+
+LABELS = {
+    "kept": "share kept",
+    "own_kept": "share kept, before the union",
+    "traffic": "traffic (share of dense)",
+    "mass": "mass kept",
+    "mass_estimate": "mass kept, as estimated",
+    "error": "output error",
+    "error_p95": "output error, 95th percentile",
+    "error_max": "output error, worst",
+    "lse_error": "log-sum-exp error (nats)",
+    "output_cosine": "cosine with dense output",
+    "rank_correlation": "rank correlation",
+    "rank_correlation_16": "rank correlation, blocks of 16",
+    "max_gap": "true max − pseudo-max (nats)",
+    "tail_traffic": "traffic of the tail",
+    "kl": "KL from dense (nats)",
+    "top1": "top-1 agreement",
+    "length": "context length (tokens)",
+    "context_length": "context length (tokens)",
+}
+COSTS = ("traffic", "kept", "own_kept")
+LOWER_IS_BETTER = ("error", "error_p95", "error_max", "lse_error", "kl", "perplexity")
+HIGHER_IS_BETTER = ("score", "top1", "mass", "recall", "output_cosine")  # 1 is the best
+HIGHER_IS_BETTER += ("rank_correlation", "rank_correlation_16")
+EMPTY = {"rule": "never", "grid": "off grid"}  # by what fell short, in `traffic_at` or `error_at`
+
+
+def label(column: object) -> str:
+    return LABELS.get(str(column), str(column).replace("_", " "))

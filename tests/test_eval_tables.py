@@ -1,0 +1,142 @@
+"""Evaluations over a grid, and their tables in the functions that sweeps' tables go to."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import ROOT
+from tiny_models import prompt, tiny, torch
+
+import ffd_lab as ffd
+from ffd_lab import Config, evals
+from ffd_lab.hf import enable, models
+from ffd_lab.sweeps import error_at, summary, traffic_at
+
+LEAN = "lean,page_size=16"
+
+
+def texts(count=3, steps=16):
+    made = [prompt(100 + steps, seed=i)[0].tolist() for i in range(count)]
+    return [evals.Sample(f"text {i}", 0, ids[:100], ids[100:]) for i, ids in enumerate(made)]
+
+
+@pytest.fixture(scope="module")
+def rows():
+    model, prefills = tiny("llama"), Counter()
+    model.register_forward_pre_hook(
+        lambda _, a, k: prefills.update([k["input_ids"].shape[1]]), with_kwargs=True
+    )
+    grid = {"delta": [0, 2, 4, 9], "budget": [0.1, 0.4, 0.8, 1]}
+    table = evals.run(model, None, texts(), [LEAN, "streaming"], progress=False, **grid)
+    assert prefills[99] == 3  # one for each text, whatever the grid
+    return table
+
+
+def test_a_grid_gives_the_rows_that_single_settings_do(rows):
+    first = rows[rows.task == "text 0"]
+    assert first.setting.tolist()[:3] == ["dense", "lean:0,page_size=16", "lean:2,page_size=16"]
+    assert first.method.tolist() == ["dense", *["lean"] * 4, *["streaming"] * 4]
+    assert first.value.tolist()[1:] == [0, 2, 4, 9, 0.1, 0.4, 0.8, 1]
+    named = {"Ours": Config.lean(2, page_size=16), "streaming:0.4": "streaming:0.4", "q": "quest"}
+    alone = evals.run(tiny("llama"), None, texts(1), named, progress=False)
+    assert alone[["setting", "method", "value"]].to_numpy().tolist()[1:] == [
+        ["Ours", "Ours", 2],
+        ["streaming:0.4", "streaming", 0.4],
+        ["q", "q", 0.1],
+    ]
+    np.testing.assert_allclose(alone[["kl", "traffic"]][1:3], first[["kl", "traffic"]].iloc[[2, 6]])
+    with pytest.raises(ValueError, match="no method here has the setting 'budgets'"):
+        evals.run(tiny("llama"), None, texts(1), named, budgets=[0.1])
+
+
+def test_rows_their_summary_and_its_file_give_the_same_comparison(rows, tmp_path):
+    ffd.tables.write(evals.summary(rows), tmp_path / "a.csv")
+    point = rows[rows.setting == "streaming:0.4"]
+    for table in (rows, evals.summary(rows), ffd.tables.read(tmp_path / "a.csv")):
+        found = traffic_at(table, point.kl.mean(), error="kl", interval=True)
+        assert found.loc["streaming"].iloc[0] == pytest.approx(point.traffic.mean())
+        assert (list(found.index), found.resampled.iloc[0]) == (["lean", "streaming"], "3 texts")
+        found = error_at(table, point.kept.mean(), error="kl", cost="kept")
+        assert found.loc["streaming"].item() == pytest.approx(point.kl.mean())
+        row = summary(table, against="dense").set_index("setting").loc["streaming:0.4"]
+        reach = stats.t.ppf(0.975, 2) * stats.sem(point.kl)
+        assert row.kl_difference_high == pytest.approx(point.kl.mean() + reach)
+        assert row.perplexity == pytest.approx(stats.gmean(point.perplexity), rel=1e-4)
+    with pytest.raises(ValueError, match="error must be one of 'kl'"):
+        traffic_at(rows)
+
+
+@pytest.mark.parametrize("error", ["kl", "perplexity", "top1"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_figure_with_bands_is_one_call(rows, error, count):
+    rows = rows[rows.task < f"text {count}"]
+    ax = ffd.figures.error_traffic(rows, error=error).axes[0]
+    front = ffd.sweeps.pareto(rows, error=error).query("method == 'lean'")
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), front[["traffic", error]])
+    assert ax.texts[0].get_text() == f"95% bands over {'3 texts' if count > 1 else '16 steps'}"
+    assert ("dense" in ax.get_legend_handles_labels()[1]) == (error != "kl")
+    from_summary = ffd.figures.error_traffic(evals.summary(rows), error="kl").axes[0]
+    assert len(from_summary.collections) == 2
+
+
+@torch.no_grad()
+def test_the_interval_of_kl_comes_from_each_steps_own(rows):
+    model, (sample,), log_probs = tiny("llama"), texts(1), []
+    for rule in ("streaming:1", "streaming:0.4"):
+        cache = models.feed(model, torch.tensor([sample.prompt[:-1]]), None)[1]
+        with enable(model, rule):
+            fed = [sample.prompt[-1], *sample.continuation[:-1]]
+            logits = [models.feed(model, torch.tensor([[x]]), cache)[0] for x in fed]
+        log_probs.append(torch.cat(logits).double().log_softmax(-1).numpy())
+    kl = stats.entropy(*np.exp(log_probs), axis=1)
+    row = evals.summary(rows).query("task == 'text 0' and setting == 'streaming:0.4'").iloc[0]
+    assert (row.kl, row.resampled) == (pytest.approx(kl.mean(), rel=1e-3), "16 steps")
+    reach = stats.t.ppf(0.975, 15) * stats.sem(kl) / kl.mean()  # on the logarithm, to first order
+    assert np.log([row.kl_high / row.kl, row.kl / row.kl_low]) == pytest.approx(reach, rel=0.1)
+
+
+def test_task_scores_against_traffic():
+    cells = {"dense": (1, 0.9), "a:1": (0.1, 0.2), "a:2": (0.2, 0.8), "a:3": (0.5, 0.7)}
+    table = pd.DataFrame(
+        {"task": "t", "sample": i, "setting": name, "score": float(i < 10 * score), "traffic": x}
+        for name, (x, score) in cells.items()
+        for i in range(10)
+    ).assign(kept=0.1, counting="all")
+    for form in (table, evals.summary(table)):
+        assert ffd.sweeps.pareto(form, error="score").setting.tolist() == ["a:1", "a:2"]
+        assert traffic_at(form, 0.6, error="score").iloc[0, 0] == pytest.approx(0.2 / 2**0.5)
+        assert ffd.figures.error_traffic(form, error="score").axes[0].collections
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_results_resume_and_are_never_mixed_silently(tmp_path, recwarn, version):
+    """Each file holds text 0 of these settings, as its release wrote it."""
+    model, path = tiny("llama"), tmp_path / "a.jsonl"
+    settings = {"config": Config.lean(0, page_size=16), "lean:1": f"{LEAN},delta=1", "q": "quest"}
+    new = evals.run(model, None, texts(2, 2), settings, output=path, progress=False)
+    weights = json.loads(path.read_text().split("\n")[0])["weights"]
+    header, line = (ROOT / f"tests/data/results_v{version}_text.jsonl").read_text().splitlines()
+    path.write_text(f"{json.dumps(json.loads(header) | {'weights': weights})}\n{line}\n")
+    stored = evals.load(path)
+    assert stored[["method", "value"]][1:].to_numpy().tolist() == [
+        ["config", 0],
+        ["lean", 1],
+        ["q", 0.1],
+    ]
+    table = evals.run(model, None, texts(2, 2), settings, output=path, progress=False)
+    pd.testing.assert_frame_equal(evals.load(path), table)
+    np.testing.assert_array_equal(table.traffic, [*stored.traffic, *new.traffic[4:]])
+    if version == 2:
+        assert evals.summary(table).traffic.notna().all()
+        assert not recwarn
+        return
+    with pytest.warns(UserWarning, match="config, lean:1 without the tail. They are left empty"):
+        assert evals.summary(table).traffic.isna().tolist() == [0, 1, 1, 0] + [0] * 4
+    with pytest.warns(UserWarning) as caught:
+        assert summary(table).set_index("method").traffic["lean"] == pytest.approx(new.traffic[6])
+    assert "Those rows are left out" in str(caught[0].message)
+    with pytest.warns(UserWarning, match="do not compare with newer"):
+        assert evals.summary(stored[:3]).traffic.tolist() == stored.traffic[:3].tolist()
