@@ -11,6 +11,7 @@ dependencies:
   - ipykernel>=6.29,<7  # 7 runs widget callbacks on a second thread, which corrupts figures
   - ipywidgets>=7.7
   - joblib>=1.4
+  - lazy-loader>=0.4
   - matplotlib-base>=3.9
   - ml_dtypes>=0.5
   - numba>=0.62

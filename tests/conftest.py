@@ -15,6 +15,16 @@ from support import ROOT, Backend
 KERNELS = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        uses = {*item.fixturenames, parameters.get("kernel"), parameters.get("backend")}
+        if uses & {"real_model", "cluster", "interpreter", "gpu"}:
+            item.add_marker("slow")
+        if not item.get_closest_marker("slow"):
+            item.add_marker("quick")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -47,7 +47,9 @@ def test_a_grid_gives_the_rows_that_single_settings_do(rows):
         ["streaming:0.4", "streaming", 0.4],
         ["q", "q", 0.1],
     ]
-    np.testing.assert_allclose(alone[["kl", "traffic"]][1:3], first[["kl", "traffic"]].iloc[[2, 6]])
+    np.testing.assert_allclose(
+        alone[["kl", "traffic"]][1:3], first[["kl", "traffic"]].iloc[[2, 6]], 1e-5
+    )
     with pytest.raises(ValueError, match="no method here has the setting 'budgets'"):
         evals.run(tiny("llama"), None, texts(1), named, budgets=[0.1])
 

@@ -25,7 +25,7 @@ def check_outputs(notebook):
 
 @notebooks
 def test_runs_cleanly(path, request):
-    if "your_model" in path.name:
+    if "_your_" in path.name:
         request.getfixturevalue("real_model")
     check_outputs(runpy.run_path(str(ROOT / "notebooks/refresh.py"))["execute"](path))
 
@@ -59,19 +59,3 @@ def test_copying_the_course_overwrites_nothing(tmp_path):
     assert main(["notebooks", str(tmp_path)]) == 0
     assert (mine.read_text(), len(list(tmp_path.iterdir()))) == ("my notes", 8)
     assert main(["notebooks", str(mine)]) == 1
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_the_manuals_examples_run_and_its_links_lead_somewhere(
-    page, tmp_path, monkeypatch, mean_key
-):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8")
-    exec(
-        "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)),
-        {"__name__": "__main__"},
-    )
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists()

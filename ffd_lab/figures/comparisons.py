@@ -66,7 +66,7 @@ def _fronts(
     lines = Lines.of_fronts(table, error, cost, variants, bands)
     large, panels = _panels(list(lines.styles), main)
     across = 3 if width == "page" else 2
-    rows, small = -(-len(panels) // across), 0.7 if width == "page" else 0.7
+    rows, small = -(-len(panels) // across), 0.7
     with canvas(style, width, aspect=_aspect(width) * (1 + small * rows)) as (figure, ax):
         if panels:
             ax.remove()

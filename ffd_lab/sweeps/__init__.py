@@ -1,4 +1,4 @@
-"""Compare rules on traces, and find δ for a model. See docs/sweeps.md."""
+"""Compare rules on traces, and find δ for a model. See docs/sweeps.md and docs/analysis.md."""
 
 from ffd_lab.sweeps.calibration import calibrate, fit
 from ffd_lab.sweeps.fronts import error_at, pareto, traffic_at
