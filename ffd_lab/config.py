@@ -72,7 +72,8 @@ class Config:
     @classmethod
     def paper(cls, delta: float = 5.0, **changes: Any) -> Self:
         """The authors' method as they describe it: a cut at exp(-delta)."""
-        return cls(delta, **({"preset_name": "paper"} | changes))
+        changes.setdefault("preset_name", "paper")
+        return cls(delta, **changes)
 
     @classmethod
     def released(cls, delta: float = 5.0, **changes: Any) -> Self:
@@ -80,9 +81,8 @@ class Config:
 
         `delta` is in bits here. The config holds it in nats, like every other.
         """
-        return cls.paper(
-            check_delta(delta) * math.log(2), **({"preset_name": "released"} | changes)
-        )
+        changes.setdefault("preset_name", "released")
+        return cls(check_delta(delta) * math.log(2), **changes)
 
     @classmethod
     def centered(cls, delta: float = 5.0, **changes: Any) -> Self:

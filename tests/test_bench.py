@@ -12,6 +12,8 @@ from ffd_lab.cli import main
 torch = pytest.importorskip("torch")
 from ffd_lab.bench import baselines, cpu_check  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", baselines.forms("cpu"))
 def test_every_dense_form_is_attention(name):

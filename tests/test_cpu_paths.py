@@ -8,6 +8,8 @@ from support import python
 from ffd_lab.kernels.cpu.paths import environments
 from ffd_lab.kernels.cpu.target import PATH
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("path", ["portable", "avx2", "avx2+vnni", "avx512"])
 def test_the_kernel_tests_pass_on_another_path(path):

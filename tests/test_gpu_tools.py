@@ -15,6 +15,8 @@ from ffd_lab.kernels.gpu.shape import shape_for
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "kernel", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True

@@ -23,6 +23,7 @@ def check_outputs(notebook):
     assert repr(code[-1].outputs).count("Your turn") == 1
 
 
+@pytest.mark.slow
 @notebooks
 def test_runs_cleanly(path, request):
     if "_your_" in path.name:

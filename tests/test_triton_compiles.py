@@ -21,6 +21,8 @@ CASES = {
     "odd": (Config.released(bits=4), "float32", 7, 80),
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("case", CASES)

@@ -32,7 +32,7 @@ def add_grid(parser: argparse.ArgumentParser) -> None:
     add("--set", nargs="+", action="extend", metavar="NAME=X,Y", help="any other setting")
 
 
-def grid(options: argparse.Namespace, rules: list[str]) -> dict[str, list[Any]]:
+def grid(options: argparse.Namespace, rules: list[str]) -> dict[str, Any]:
     from ffd_lab.methods import get
     from ffd_lab.methods.spelling import parse_value
 

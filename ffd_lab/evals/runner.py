@@ -54,12 +54,12 @@ def run(
         tasks = ((i, (shared, tokenizer, samples[i], rules)) for i in waiting)
         bar: Any = {"initial": len(samples) - len(waiting), "disable": not progress}
         done = completed(_run_sample, tasks, client=client)
-        complaints = {}
+        complaints: dict[tuple, None] = {}
         for i, (rows, said) in tqdm(done, "eval", len(samples), unit="sample", **bar):
             journal.add(header, results.entry_of(samples[i], rows))
             complaints |= dict.fromkeys(said)
     for complaint in complaints:
-        warn(complaint)
+        warn(*complaint)
     return results.table_of(header, [journal.entries[key] for key in keys])
 
 
@@ -75,11 +75,11 @@ def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:
         return {**models.describe(model), "weights": _weights(model)}
 
 
-def _run_sample(shared: Any, *arguments: Any) -> tuple[list[dict[str, Any]], list[str]]:
+def _run_sample(shared: Any, *arguments: Any) -> tuple[list[dict[str, Any]], list[tuple]]:
     """The rows, and the warnings, which nobody would see on a worker."""
     with borrowed(shared) as model, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        return _rows(model, *arguments), [str(warning.message) for warning in caught]
+        return _rows(model, *arguments), [(str(x.message), x.category) for x in caught]
 
 
 @torch.inference_mode()

@@ -33,7 +33,7 @@ def expand(settings: Any, values: Mapping[str, Any]) -> dict[str, Setting]:
             )
         rules = {name: get(given) for name, given in settings.items()}
         grid.check_known(list(rules.values()), values)
-        found = {}
+        found: dict[str, Setting] = {}
         for name, rule in rules.items():
             own = {key: x for key, x in values.items() if key in rule.settings()}
             # "lean:6" and "lean:7" are points of one curve. Any other name is the user's own.

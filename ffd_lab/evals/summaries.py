@@ -47,7 +47,7 @@ def _in_one_count(table: pd.DataFrame) -> pd.DataFrame:
     """Shares that an earlier release counted otherwise are never shown beside today's."""
     if "counting" not in table or not (earlier := table.counting != "all").any():
         return table
-    mixed = (~earlier & (table.setting != DENSE)).any()
+    mixed = bool((~earlier & (table.setting != DENSE)).any())
     fate = "They are left empty" if mixed else "They do not compare with newer figures"
     names = ", ".join(map(str, table.setting[earlier].unique()))
     warn(f"an earlier ffd_lab counted kept and traffic of {names} without the tail. {fate}")

@@ -9,6 +9,7 @@ from ffd_lab import methods, plots
 from ffd_lab._checks import check_choice
 from ffd_lab.figures.gallery import results
 from ffd_lab.figures.styles import StyledFigure, canvas
+from ffd_lab.methods.grid import as_list
 from ffd_lab.plots.lines import Lines, legend_beside
 from ffd_lab.plots.style import legend_above, log_axis
 
@@ -70,11 +71,11 @@ def _fronts(
     with canvas(style, width, aspect=_aspect(width) * (1 + small * rows)) as (figure, ax):
         if panels:
             ax.remove()
-            top, bottom = figure.subfigures(2, height_ratios=(1, small * rows))
+            top, bottom = figure.subfigures(2, squeeze=False, height_ratios=(1, small * rows)).flat
             ax, below = top.subplots(), bottom.subplots(rows, across, squeeze=False).ravel()
         lines.draw(ax, large, labels=labels, floor=floor)
         _legend(ax, width)
-        lines.resampled = None  # bands would drown a small panel
+        lines.resampled = ""  # bands would drown a small panel
         for i, panel in enumerate(below if panels else ()):
             if i >= len(panels):
                 panel.remove()
@@ -102,10 +103,7 @@ def _panels(names: list[str], main: Sequence[str] | None) -> tuple[list[str], li
 
     if main is None:
         main = sorted(names, key=lambda x: (kind(x) != "yours", x not in _FIRST))[:_MOST_CURVES]
-    chosen = [
-        check_choice("main", x, names)
-        for x in ([main] if isinstance(main, str) else main or [None])
-    ]
+    chosen = [check_choice("main", name, names) for name in as_list("main", main)]
     kinds: dict[str, list[str]] = {}
     for name in (name for name in names if name not in chosen):
         kinds.setdefault(kind(name), []).append(name)

@@ -49,6 +49,11 @@ def top(scores: np.ndarray, share: float, *, first: int = 0, last: int = 0) -> n
     return kept
 
 
+def union(by_head: np.ndarray) -> np.ndarray:
+    """The blocks that any query head wants: bool [G, blocks] -> [blocks]."""
+    return np.logical_or.reduce(by_head)
+
+
 def count_of(share: float, total: int) -> int:
     """`share` of `total`, rounded up, and at least 1."""
     return max(1, math.ceil(round(share * total, 9)))

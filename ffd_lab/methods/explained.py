@@ -88,7 +88,7 @@ def _group(rule: Method, head: Head, outcome: running.Outcome) -> dict[str, Any]
     chosen, threshold = running.choices_by_head(rule, head, scan, kept), none
     if isinstance(rule, FFD):
         bits = rule._bits(head.k.shape[1])
-        if type(rule).choose is FFD.choose:
+        if type(rule).choose is FFD.choose and not rule.stateful:  # which must be asked only once
             threshold = rule.threshold(head, scan)
             chosen = rule.choose(head, scan)  # without the ends, which are kept anyway
     else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ffd_lab._checks import check_delta, check_number
 from ffd_lab.methods.base import Head, Method, Scan
-from ffd_lab.methods.blocks import mass_above, top, weights_of
+from ffd_lab.methods.blocks import mass_above, top, union, weights_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class OracleTopP(Method):
         return Scan(head.exact, nbytes=0, notes=mass_above(head.exact))
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return self.select_by_head(head, scan).any(axis=0)
+        return union(self.select_by_head(head, scan))
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes < self.p
@@ -67,7 +67,7 @@ class OracleTopDelta(Method):
         return Scan(head.exact, 0, pseudo_max=best, notes=best[:, None] - head.exact)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return self.select_by_head(head, scan).any(axis=0)
+        return union(self.select_by_head(head, scan))
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes <= self.delta

@@ -6,7 +6,7 @@ import numpy as np
 
 from ffd_lab._checks import check_choice, check_delta, check_integer, check_number
 from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.blocks import block_max, count_of, mass_above, top, weights_of
+from ffd_lab.methods.blocks import block_max, count_of, mass_above, top, union, weights_of
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Quest(Method):
     def select(self, head: Head, scan: Scan) -> np.ndarray:
         if self.shared:
             return top(weights_of(scan.scores).sum(axis=0), self.budget, **self._ends(head, scan))
-        return self._each(head, scan).any(axis=0)
+        return union(self._each(head, scan))
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray | None:
         return None if self.shared else self._each(head, scan)
@@ -224,7 +224,7 @@ class Twilight(Method):
         return Scan(scores, nbytes, notes=above)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return self.select_by_head(head, scan).any(axis=0)
+        return union(self.select_by_head(head, scan))
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes < self.p
@@ -263,7 +263,7 @@ class BLASST(Method):
         return Scan(scores, 2 * head.k.size, self.block_size, notes=shortfall)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
-        return self.select_by_head(head, scan).any(axis=0)
+        return union(self.select_by_head(head, scan))
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes <= self.delta

@@ -23,7 +23,6 @@ class Recording(NamedTuple):
     def of(cls, trace: Trace, layer: int, steps: Sequence[int], history: bool) -> "Recording":
         arrays, chosen = trace.layer(layer), list(steps)
         past = trace.history(layer)[chosen] if history else None
-        trace.release()  # so that a sweep holds one layer, however many traces it has
         positions = [trace.positions[step] for step in steps]
         return cls(layer, arrays._replace(q=arrays.q[chosen]), chosen, positions, past)
 

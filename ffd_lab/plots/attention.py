@@ -65,7 +65,8 @@ class BlockScores:
     """The artists of `block_scores`. `show` points them at another step without making new ones."""
 
     def __init__(self, ax: Axes, has_threshold: bool = True) -> None:
-        self.ax, self._own = ax, None
+        self.ax = ax
+        self._own: Any = None  # the line of the rule's own scores, if they have their own axis
         (self._exact,) = ax.plot([], [], color=PALE, drawstyle="steps-mid", label="exact score")
         self._marks, scale = {}, rcParams["font.size"] / 10
         for name, style in _MARKS.items():

@@ -76,7 +76,7 @@ class Lines:
     def __init__(
         self, points: Points, rows: pd.DataFrame, x: str, y: str, bands: bool | None
     ) -> None:
-        self.x, self.y, self.resampled = x, y, None
+        self.x, self.y, self.resampled = x, y, ""
         check_choice("bands", bands, (None, False, True))
         wanted = rows.curve.nunique() <= _MOST_BANDS if bands is None else bands
         ends = self._bands(points, bands) if wanted else {}

@@ -57,7 +57,7 @@ def styles_of(names: list[str]) -> dict[str, dict[str, Any]]:
     methods = [name.partition(":")[0] for name in names]
     taken = [_METHODS[method][0] for method in methods if method in _METHODS]
     first: dict[str, dict[str, Any]] = {}
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for i, (name, method) in enumerate(zip(names, methods, strict=True)):
         style = method_style(name)
         if earlier := methods[:i].count(method):
@@ -121,7 +121,8 @@ def legend_above(ax: Axes, columns: int, **options: Any) -> None:
     columns = max(1, min(columns, int(points / (rcParams["font.size"] * (0.33 * longest + 2)))))
     place: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0.1}
     spacing: Any = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.6}
-    ax.legend(ncols=columns, frameon=False, **place, **spacing, **({"fontsize": "small"} | options))
+    options.setdefault("fontsize", "small")
+    ax.legend(ncols=columns, frameon=False, **place, **spacing, **options)
 
 
 def peaks(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """Find δ for each layer and query head, for a mean error or a traffic budget."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -157,14 +157,16 @@ def _measure(
     leans = [np.zeros(group), *(_LEAN * np.eye(group) if group > 1 else ())]
     candidates = np.concatenate([_LEVELS[:, None] + lean for lean in leans])
 
-    tasks = (
-        ((i, layer), (Recording.of(x.trace, layer, x.steps, history=False), config, candidates))
-        for i, x in enumerate(inputs)
-        for layer in x.layers
-    )
+    def tasks() -> Iterator[tuple[tuple[int, int], tuple]]:
+        for i, source in enumerate(inputs):
+            for layer in source.layers:
+                recording = Recording.of(source.trace, layer, source.steps, history=False)
+                yield (i, layer), (recording, config, candidates)
+            source.trace.release()
+
     count = len(inputs) * len(first.layers)
     jobs = jobs or (-1 if count > 8 else 1)
-    results = completed(_measure_layer, tasks, jobs=jobs, client=client)
+    results = completed(_measure_layer, tasks(), jobs=jobs, client=client)
     sums = dict(tqdm(results, "calibrate", count, unit="layer", delay=2, disable=not progress))
     steps = sum(len(source.steps) for source in inputs)
     layers = {n: np.sum([sums[i, n] for i in range(len(inputs))], 0) / steps for n in first.layers}

@@ -209,11 +209,11 @@ class Fronts:
         """ "rule" if no value of the knob would fill an empty cell, and "grid" if another might."""
         for rows in (self.points.table.loc[curve] for curve in curves):
             if given == self.error:
-                last = rows.loc[rows[self.cost].idxmax()]
+                last = rows.sort_values([self.cost, "value"]).iloc[-1]
                 end = USUAL_VALUES.get(last.get("knob"), [np.inf])[-1]
                 spent = last.get("kept", 0) >= 0.99 or (end < np.inf and last.value >= end)
             else:  # a kept token costs at most its dense bytes, so the rest is the scan
-                first = rows.loc[rows[self.cost].idxmin()]
+                first = rows.sort_values([self.cost, "value"]).iloc[0]
                 scan = first.traffic - first.get("kept", 1) if self.cost == "traffic" else 0
                 spent = scan > level or (first.get("knob") in USUAL_VALUES and first.value == 0)
             if not spent:

@@ -84,7 +84,7 @@ def tokens_in(blocks: np.ndarray | None, size: int, head: Head) -> list[float]:
     if blocks is None:
         return [np.nan] * len(head.q)
     missing = -len(head.k) % size  # from the last block
-    return [size * np.count_nonzero(row) - missing * bool(row[-1]) for row in blocks]
+    return [size * int(np.count_nonzero(row)) - missing * bool(row[-1]) for row in blocks]
 
 
 def _ranks(scores: np.ndarray) -> np.ndarray:

@@ -67,6 +67,8 @@ class Plan:
     def task(self, keys: tuple[Key, ...]) -> Task:
         (i, layer, j), layers = keys[0], [key[1] for key in keys]
         source, rules = self.inputs[i], self.rules(j)
+        if i:  # so that one layer is in memory, however many traces there are
+            self.inputs[i - 1].trace.release()
         if rules[0].stateful:
             seen = replay(source.trace, rules[0], source.steps)
         else:

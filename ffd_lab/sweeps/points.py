@@ -39,7 +39,7 @@ def summary(
     points = Points(table, by)
     if not interval and against is None:
         return points.table
-    known, found = figures_in(points.rows), {}
+    known, found = figures_in(points.rows), dict[str, Any]()
     names = [x for x in _MAIN_FIGURES if x in known] if isinstance(interval, bool) else interval
     for name in [names] if isinstance(names, str) else names:
         whole, left_out = points.resampled(check_choice("interval", name, known))
@@ -161,7 +161,7 @@ class Points:
             sums, weights = (np.bincount(self._point, x) for x in self._terms(name))
             means = sums / np.where(weights > 0, weights, np.nan)
             if name == "error_max":
-                means = rows[name].groupby(self._point).max()
+                means = rows[name].groupby(self._point).max().to_numpy()
             same[name] = np.exp(means) if name == "perplexity" else means
         same[names] = same[names].where(same.failure.isna(), axis=0)
         return same[[name for name in rows if name in same]].reset_index(drop=True)

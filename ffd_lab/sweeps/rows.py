@@ -44,7 +44,7 @@ def figures_in(rows: pd.DataFrame) -> list[str]:
     names = (
         (*FIGURES, *FIGURES_OF_MODELS) if is_evaluation(rows) or "error" not in rows else FIGURES
     )
-    return [name for name in rows if name in names]
+    return [name for name in rows.columns if name in names]
 
 
 def without_replicates(rows: pd.DataFrame) -> pd.DataFrame:

@@ -22,7 +22,13 @@ LABELS = {
 }
 COSTS = ("traffic", "kept", "own_kept")
 LOWER_IS_BETTER = ("error", "error_p95", "error_max", "lse_error", "kl", "perplexity")
-HIGHER_IS_BETTER = ("score", "top1", "mass", "recall", "output_cosine")  # 1 is the best
+HIGHER_IS_BETTER: tuple[str, ...] = (
+    "score",
+    "top1",
+    "mass",
+    "recall",
+    "output_cosine",
+)  # 1 is the best
 HIGHER_IS_BETTER += ("rank_correlation", "rank_correlation_16")
 EMPTY = {"rule": "never", "grid": "off grid"}  # by what fell short, in `traffic_at` or `error_at`
 

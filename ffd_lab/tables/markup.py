@@ -149,7 +149,7 @@ def _cells(
     return header, rows, [pd.api.types.is_numeric_dtype(values) for _, values in shown]
 
 
-def _reaches(table: pd.DataFrame, plus_minus: Any) -> tuple[dict[Any, pd.Series], list[Any]]:
+def _reaches(table: pd.DataFrame, plus_minus: Any) -> tuple[dict[Any, Any], list[Any]]:
     """Each column's ±, and the columns that this makes needless."""
     if isinstance(plus_minus, Mapping):
         others = [check_choice("a ± in plus_minus", x, list(table)) for x in plus_minus.values()]

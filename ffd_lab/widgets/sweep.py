@@ -191,7 +191,7 @@ class SweepExplorer(Explorer):
                 for j, batch in enumerate(batches, start=1):
                     if self._stopping.is_set():
                         return
-                    options = {"layers": batch, "jobs": 1, "progress": False} | grid
+                    options: Any = {"layers": batch, "jobs": 1, "progress": False} | grid
                     with warnings.catch_warnings(record=True, action="always") as caught:
                         tables.append(sweeps.sweep(self._trace, rule, **options))
                     for warning in caught:
