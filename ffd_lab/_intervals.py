@@ -22,6 +22,19 @@ def jackknife(whole: float, left_out: np.ndarray, *, log: bool = False) -> tuple
     return max(whole - reach, 0 if log else -np.inf), whole + reach
 
 
-def of_mean(samples: np.ndarray, *, log: bool = False) -> tuple[float, float]:
-    others = max(1, len(samples) - 1)
-    return jackknife(samples.mean(), (samples.sum() - samples) / others, log=log)
+def within(whole: float, left_out: np.ndarray, least: float) -> tuple[float, float]:
+    """For a mean of scores from `least` to 1, which may well all be equal.
+
+    Student's interval would then be a point, which n samples cannot show. So it is how far the
+    mean could be moved by a share of samples too small to have been met.
+    """
+    if len(left_out) and np.ptp(left_out) < 1e-12:
+        unseen = 1 - 0.05 ** (1 / len(left_out))
+        return whole - unseen * (whole - least), whole + unseen * (1 - whole)
+    low, high = np.clip(jackknife(whole, left_out), least, 1)
+    return low, high
+
+
+def means(samples: np.ndarray) -> tuple[float, np.ndarray]:
+    """The mean, and the mean without each sample."""
+    return samples.mean(), (samples.sum() - samples) / max(1, len(samples) - 1)

@@ -49,9 +49,10 @@ def test_fronts_by_hand():
     assert pareto(table, by=[]).traffic.tolist() == [0.1, 0.3, 0.35, 0.9]
     with pytest.warns(UserWarning, match="grid is too narrow to read off b at 0.03"):
         found = traffic_at(table, [0.2, 0.03, 0.5])
+    assert set(found.attrs["bounds"]) == {("a", 0.5), ("b", 0.2), ("b", 0.5)}
     np.testing.assert_allclose(found.loc["a"], [0.2, 0.84, 0.1])
     np.testing.assert_allclose(found.loc["b"], [0.35, np.nan, 0.35])
-    np.testing.assert_allclose(error_at(table[:5], [0.2, 0.84, 2]).loc["a"], [0.2, 0.03, 0])
+    np.testing.assert_allclose(error_at(table[:5], [0.2, 0.84]).loc["a"], [0.2, 0.03])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -83,6 +84,31 @@ def test_an_empty_cell_says_what_fell_short(example):
     table = sweep(example, ["blasst", "streaming:0.5"], layers=[18], steps=[3])
     with pytest.warns(UserWarning, match="streaming at 0.2:"):
         assert list(error_at(table, 0.2).attrs["empty"].values()) == ["rule", "grid"]
+
+
+def test_the_last_point_of_a_short_grid_is_marked_as_a_bound(example):
+    table = sweep(example, {"short": "lean:5", "whole": "lean"}, layers=[18], steps=[3])
+    with pytest.warns(UserWarning, match="read off short at 0.95:"):
+        found = error_at(table, 0.95)
+    assert found.attrs["bounds"] == {("short", 0.95): "≤"}
+    assert f"| short | ≤ {table.error[0]:.3f} |" in ffd.tables.to_markdown(found)
+    with pytest.warns(UserWarning, match="read off short at 5:"):
+        difference = traffic_at(table, 5, against="whole").loc["short", 5]
+    assert difference == table.traffic[0] - table.traffic.min()
+
+
+def test_scores_that_tie_prove_no_equality():
+    scores = {"dense": [1] * 6, "same": [1] * 6, "worse": [0, 0, 0, 0, 0, 1]}
+    rows = [
+        {"setting": name, "sample": i, "score": x}
+        for name, xs in scores.items()
+        for i, x in enumerate(xs)
+    ]
+    table = pd.DataFrame(rows).assign(task="t", traffic=1.0, counting="all")
+    _, same, worse = summary(table, against="dense").itertuples()
+    assert (1 - same.score_difference_high) ** 6 == pytest.approx(0.05)
+    assert (same.score_low**6, same.score_high) == pytest.approx((0.05, 1))
+    assert (worse.score_low, worse.score_difference_low) == (0, -1)
 
 
 def test_a_means_interval_and_a_paired_difference_are_students():
@@ -149,6 +175,7 @@ def test_replicates_are_averaged_and_not_chosen_among(name):
     table = sweep(small_trace(), [rule, "streaming"], first=[0, 1], **{name: range(4)})
     points = summary(table).query("method == 'Drawn'")
     assert set(points.variant) == {"default", "first=1"}
+    assert ("replicates" in table) == (name != "seed")  # so a table stored before is averaged too
     means = table.groupby(["first", "budget"]).error.mean()
     np.testing.assert_allclose(points.error, means)
     by_seed = traffic_at(table.query("first == 0"), 0.5, by=name)
@@ -159,9 +186,9 @@ def test_replicates_are_averaged_and_not_chosen_among(name):
 
 def test_it_warns_when_the_tail_decides():
     def with_tail(share, rival):
-        ours = made_up(f=[(0.1 + share, 0.1), (0.2 + share, 0.01)])
+        ours = made_up(f=[(0.1 + share, 0.1), (0.2 + share, 0.01), (1, 0)])
         ours = ours.assign(tail_traffic=share, usual_tail_traffic=0.03)
-        return pd.concat([ours, made_up(r=[(rival, 0.1), (rival + 0.1, 0.01)])])
+        return pd.concat([ours, made_up(r=[(rival, 0.1), (rival + 0.1, 0.01), (1, 0)])])
 
     for use in (
         partial(traffic_at, errors=0.1),

@@ -12,6 +12,7 @@ from tiny_models import prompt, tiny, torch
 
 import ffd_lab as ffd
 from ffd_lab import Config, evals
+from ffd_lab.evals.settings import expand
 from ffd_lab.hf import enable, models
 from ffd_lab.sweeps import error_at, summary, traffic_at
 
@@ -50,6 +51,10 @@ def test_a_grid_gives_the_rows_that_single_settings_do(rows):
     np.testing.assert_allclose(
         alone[["kl", "traffic"]][1:3], first[["kl", "traffic"]].iloc[[2, 6]], 1e-5
     )
+    own = {"lean, tuned": LEAN, "lean:a": LEAN, LEAN: LEAN}
+    assert list(expand(own, {"delta": [2]})) == [
+        f"{x}:2,page_size=16" for x in ("lean, tuned", "lean:a", "lean")
+    ]
     with pytest.raises(ValueError, match="no method here has the setting 'budgets'"):
         evals.run(tiny("llama"), None, texts(1), named, budgets=[0.1])
 
@@ -141,4 +146,4 @@ def test_stored_results_resume_and_are_never_mixed_silently(tmp_path, recwarn, v
         assert summary(table).set_index("method").traffic["lean"] == pytest.approx(new.traffic[6])
     assert "Those rows are left out" in str(caught[0].message)
     with pytest.warns(UserWarning, match="do not compare with newer"):
-        assert evals.summary(stored[:3]).traffic.tolist() == stored.traffic[:3].tolist()
+        assert evals.summary(stored).traffic.tolist() == stored.traffic.tolist()

@@ -197,6 +197,7 @@ def test_the_export_button_offers_files_until_the_picture_changes(example):
 
 
 @each_explorer
+@pytest.mark.slow
 def test_updates_leave_nothing_behind(name, example):
     explorer, (control, value) = getattr(widgets, name)(example), list(CHANGES[name].items())[-1]
     both = value, getattr(explorer, control).value

@@ -287,6 +287,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, name):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="uses a limit on the size of files")
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_half_file_and_loses_no_work(tmp_path):
     small_trace(layers=6).save(trace := tmp_path / "t")
     arguments = ["sweep", str(trace), "--methods", "quest", "-o", str(tmp_path / "a.csv")]

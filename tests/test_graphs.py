@@ -18,8 +18,6 @@ pytestmark = pytest.mark.parametrize(
 )
 CONFIG = Config.centered(page_size=16)
 
-pytestmark = pytest.mark.slow
-
 
 @contextmanager
 def capture(kernel, cache):

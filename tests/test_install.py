@@ -53,6 +53,7 @@ def test_a_missing_extra_is_named_with_its_command(arguments, extra):
     assert f'pip install "ffd-lab[{extra}' in done.stderr
 
 
+@pytest.mark.slow
 def test_the_doctor_says_what_works_and_what_is_missing(capsys, monkeypatch):
     report = python(
         "-c", WITHOUT + "from ffd_lab.cli import main; sys.exit(main(['doctor']))"

@@ -83,6 +83,9 @@ def test_another_quantizer_is_scanned_refined_and_charged():
         ({"quantize": lambda _, k: k[0]}, "quantize must return"),
         ({"threshold": lambda _, h, s: s.scores[0]}, "a number for each query head"),
         ({"threshold": lambda _, h, s: np.nan}, "a number for each query head"),
+        ({"quantize": lambda _, k: k}, "2 bits cannot hold"),
+        ({"chose": lambda _, h, s: s.scores > 0}, "meant as choose"),
+        ({"config": "lean"}, "must be a Config"),
         ({"choose": lambda _, h, s: np.arange(3)}, "choose must return bool"),
     ],
 )

@@ -234,6 +234,7 @@ def test_resuming(mean_key, tmp_path, monkeypatch):
         sweep(TRACE, output=path)
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill(mean_key, tmp_path, capsys):
     small_trace(2000, layers=12).save(trace := tmp_path / "t.safetensors")
     arguments = [
@@ -362,6 +363,7 @@ def test_a_rules_digest_follows_all_that_it_uses(mean_key):
     assert len({digest(RULE.replace(digit, "9")) for digit in "012345"}) == 6
 
 
+@pytest.mark.slow
 def test_a_point_that_kills_its_process_fails_alone(mean_key):
     @dataclass
     class Fatal(mean_key):
@@ -388,6 +390,7 @@ def test_the_command_on_a_cluster_and_a_rule_that_workers_lack(cluster, tmp_path
         sweep(TRACE, __import__("only_here").Mine, client=cluster)
 
 
+@pytest.mark.filterwarnings("ignore:the grid is too narrow")
 def test_points_that_cover_different_layers_are_not_compared_silently():
     table = sweep(TRACE, ["quest:0.1", "lean:5"])
     blanked = table.assign(error=table.error.mask(table.index == 3))

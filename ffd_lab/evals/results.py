@@ -30,7 +30,10 @@ def load(path: PathLike) -> pd.DataFrame:
     journal = Journal(FORMAT, Path(path))
     if journal.stored is None:
         raise ValueError(f"there are no evaluation results at {path}")
-    return table_of(journal.stored, journal.entries.values())
+    try:
+        return table_of(journal.stored, journal.entries.values())
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 
 def resume(

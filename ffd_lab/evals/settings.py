@@ -1,6 +1,7 @@
 """The settings of an evaluation: named rules, or the points of a grid."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,7 +38,9 @@ def expand(settings: Any, values: Mapping[str, Any]) -> dict[str, Setting]:
         for name, rule in rules.items():
             own = {key: x for key, x in values.items() if key in rule.settings()}
             # "lean:6" and "lean:7" are points of one curve. Any other name is the user's own.
-            typed = isinstance(name, str) and name.replace(",", ":").partition(":")[0] == rule.name
+            typed = re.fullmatch(
+                rf"{re.escape(rule.name)}(:[-+.\de]+|:inf)?(,\w+=[^,]*)*", str(name)
+            )
             points = _points({rule.name if typed else name: rule}, own)
             found |= points if own else dict.fromkeys([name], *points.values())
         return found

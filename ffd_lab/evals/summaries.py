@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ffd_lab._checks import warn
-from ffd_lab._intervals import of_mean
+from ffd_lab._intervals import jackknife, means, within
 from ffd_lab.evals.decoding import DENSE
 
 _POINT = ("method", "variant", "knob", "value", "replicates")
@@ -47,7 +47,7 @@ def _in_one_count(table: pd.DataFrame) -> pd.DataFrame:
     """Shares that an earlier release counted otherwise are never shown beside today's."""
     if "counting" not in table or not (earlier := table.counting != "all").any():
         return table
-    mixed = bool((~earlier & (table.setting != DENSE)).any())
+    mixed = "tail_traffic" in table and bool(table.tail_traffic.notna().any())
     fate = "They are left empty" if mixed else "They do not compare with newer figures"
     names = ", ".join(map(str, table.setting[earlier].unique()))
     warn(f"an earlier ffd_lab counted kept and traffic of {names} without the tail. {fate}")
@@ -57,7 +57,7 @@ def _in_one_count(table: pd.DataFrame) -> pd.DataFrame:
 
 def _of_questions(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
     differences = part.score.to_numpy() - dense.score.to_numpy()
-    low, high = np.clip(of_mean(part.score.to_numpy(float)), 0, 1)
+    low, high = within(*means(part.score.to_numpy(float)), least=0)
     return {
         **{"score": part.score.mean(), "score_low": low, "score_high": high},
         "resampled": f"{len(part)} texts",
@@ -68,25 +68,16 @@ def _of_questions(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
 
 def _of_text(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]:
     losses, dense_losses = np.concatenate(list(part.losses)), np.concatenate(list(dense.losses))
-    means = {"perplexity": np.exp(losses.mean()), "kl": part.kl.mean(), "top1": part.top1.mean()}
+    found = {"perplexity": np.exp(losses.mean()), "kl": part.kl.mean(), "top1": part.top1.mean()}
     kls, units = part.kl.to_numpy(float), "texts"
     if len(part) == 1 and isinstance(by_step := part.iloc[0].get("by_step"), dict):
         kls, units = np.array(by_step["kl"]), "steps"
-    low, high = of_mean(kls, log=True)
-    means |= {"kl_low": low, "kl_high": high, "resampled": f"{len(kls)} {units}"}
-    return {"steps": len(losses), **means, **_interval(losses - dense_losses, bounded=False)}
+    low, high = jackknife(*means(kls), log=True)
+    found |= {"kl_low": low, "kl_high": high, "resampled": f"{len(kls)} {units}"}
+    return {"steps": len(losses), **found, **_interval(losses - dense_losses, bounded=False)}
 
 
 def _interval(differences: np.ndarray, bounded: bool) -> dict[str, float]:
-    """Student's t. If all scores moved alike, that would be a point, which n samples cannot show.
-
-    Then it is how far the mean could be moved by a share of samples too small to have been met.
-    """
-    n, mean = len(differences), float(differences.mean())
-    if bounded and np.ptp(differences) < 1e-12:
-        unseen = 1 - 0.05 ** (1 / n)
-        low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
-    else:
-        low, high = of_mean(differences)
-    low, high = np.clip([low, high], -1, 1) if bounded else (low, high)
-    return {"difference": mean, "low": low, "high": high}
+    mean, left_out = means(differences)
+    low, high = within(mean, left_out, least=-1) if bounded else jackknife(mean, left_out)
+    return {"difference": float(mean), "low": low, "high": high}

@@ -123,6 +123,7 @@ class Method(ABC):
         stateful: Whether the rule remembers, in `head.state`. Calls then come as in a model: step
             by step, in each step layer by layer, and in each layer KV head by KV head.
         replicates: Settings whose values are repeats of one experiment, and so are averaged.
+            A setting called `seed` always is.
         shared_scan: Whether `scan` and `attend` ignore the knob, so that a sweep may call them
             once for all its values. A subclass must say so again.
     """
@@ -133,7 +134,7 @@ class Method(ABC):
     needs_history: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
     stateful: ClassVar[bool] = False
-    replicates: ClassVar[Sequence[str]] = ("seed",)
+    replicates: ClassVar[Sequence[str]] = ()
     shared_scan: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

@@ -109,6 +109,15 @@ class FFD(Method):
         coarse = np.asarray(self.quantize(k), np.float64) if len(k) else k
         if coarse.shape != k.shape or not np.isfinite(coarse).all():
             raise ValueError(f"{self.name}.quantize must return finite keys {list(k.shape)}")
+        levels, bits = (
+            1 + np.count_nonzero(np.diff(np.sort(coarse, 1), axis=1), axis=1),
+            self._config.bits,
+        )
+        if type(self).scan_bits is FFD.scan_bits and (levels > 2**bits).any():
+            raise ValueError(
+                f"{self.name}.quantize gives a channel of a page {levels.max()} levels, which "
+                f"{bits} bits cannot hold: say in scan_bits what the scan reads"
+            )
         step = 2 * np.abs(k - coarse).max(axis=1, keepdims=True)
         rounded = reference.encode_residual(k - coarse, step, self._config)
         residual = reference.residual_keys(reference.Pages(k, step, step, rounded), self._config)

@@ -4,12 +4,14 @@ import dataclasses
 import inspect
 import os
 import re
+from difflib import get_close_matches
 from typing import TypeAlias, TypeVar
 
-from ffd_lab.config import Config
+from ffd_lab.config import Config, check_config
 from ffd_lab.methods import oracles, peers
 from ffd_lab.methods.base import Method
 from ffd_lab.methods.calibrated import Calibration
+from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.narrow import Narrow
 from ffd_lab.methods.presets import Preset
 from ffd_lab.methods.spelling import parse, parse_value
@@ -110,10 +112,20 @@ def _checked(method: Method) -> Method:
     if method.evicts and not method.needs_history:
         raise ValueError(f"{kind.__name__} evicts, which takes needs_history = True")
     replicates = [method.replicates] if isinstance(method.replicates, str) else method.replicates
-    if unknown := set(replicates) - {"seed", *list(method.settings())[1:]}:
+    if unknown := set(replicates) - set(list(method.settings())[1:]):
         raise ValueError(
             f"{kind.__name__}.replicates must name settings after the knob, got {min(unknown)!r}"
         )
+    if isinstance(method, FFD):
+        check_config(method.config)
+        for name in (name for name, x in own.items() if callable(x) and not hasattr(FFD, name)):
+            for part in get_close_matches(
+                name, ("quantize", "scan_bits", "threshold", "choose"), 1, 0.85
+            ):
+                if getattr(kind, part) is getattr(FFD, part):
+                    raise ValueError(
+                        f"FFD never calls {kind.__name__}.{name}: is it meant as {part}?"
+                    )
     if not method.settings():
         raise ValueError(f"{kind.__name__} needs a setting to sweep, such as `budget: float = 0.1`")
     return method

@@ -179,6 +179,9 @@ class Lines:
                     min(floor, y.max() / 5),
                     max(min(y.max() * 1.3, _USELESS), worst_best * 1.3),
                 )
+                # And with a line, even if all of its points are below the floor but one.
+                seconds = y[y > _EXACT].groupby(self.rows.curve).agg(lambda x: x.nlargest(2).min())
+                low = min(low, np.nan_to_num(seconds.min(), nan=1) / 1.3)
             log_axis(ax, "y", (1,) if high > 2000 * low else (1, 2, 5))
             ax.set_ylim(max(low, _EXACT / 10), max(high, y.min() * 3, _EXACT))
             x = x[y <= ax.get_ylim()[1]]

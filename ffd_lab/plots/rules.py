@@ -36,8 +36,10 @@ def ablations(ax: Axes, table: pd.DataFrame, *, error: float = 0.05) -> None:
     for row, (method, variant) in enumerate(names):
         traffic, color = found[method, variant], method_style(method)["color"]
         ax.barh(row, traffic, color=color, alpha=1 if variant == "default" else 0.55)
-        cause = cells.attrs["empty"].get(((method, variant), level))
-        words = f" {EMPTY[cause]}" if cause else f" {traffic:.3f}"
+        cause = cells.attrs["empty"].get(cell := ((method, variant), level))
+        words = (
+            f" {EMPTY[cause]}" if cause else f" {cells.attrs['bounds'].get(cell, '')}{traffic:.3f}"
+        )
         ax.text(np.nan_to_num(traffic), row, words, va="center", size="small")
     ax.set_yticks(range(len(names)), ablation_labels(names))
     for tick, (_, variant) in zip(ax.get_yticklabels(), names, strict=True):

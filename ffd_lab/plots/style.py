@@ -38,7 +38,7 @@ _METHODS = {
 }
 _OTHER_COLOURS = (INK, "#AA4499", "#117733", "#CC6677", "#6699CC", "#997700", "#EE3377")
 _SPARE_COLOURS = (*_OTHER_COLOURS, VERMILION, ORANGE, BLUE, SKY, GREEN, PINK, INDIGO, OLIVE)
-_APART = 0.17  # in OKLab, where black is 1 from white
+_APART = 0.17  # as `distance` has it
 _OTHER_MARKERS = ("*", "d", "H", (4, 1, 0), (6, 1, 0))
 _VARIANT_LINES = ((0, (1, 1)), (0, (6, 2)), (0, (3, 1, 1, 1)), (0, (3, 1, 1, 1, 1, 1)))
 
@@ -78,7 +78,10 @@ def styles_of(names: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def distance(colour: str, others: list[str]) -> float:
-    """How different a colour looks from the nearest of `others`, in Ottosson's OKLab."""
+    """How different a colour looks from the nearest of `others`, in Ottosson's OKLab.
+
+    Lightness counts half, since pale bands and thin lines lose it.
+    """
     rgb = to_rgba_array([colour, *others])[:, :3] ** 2.2
     cones = rgb @ [[0.4122, 0.2119, 0.0883], [0.5363, 0.6807, 0.2817], [0.0514, 0.1074, 0.6300]]
     lab = np.cbrt(cones) @ [
@@ -86,7 +89,7 @@ def distance(colour: str, others: list[str]) -> float:
         [0.7936, -2.4286, 0.7828],
         [-0.0041, 0.4506, -0.8087],
     ]
-    return np.linalg.norm(lab[1:] - lab[0], axis=1).min(initial=1)
+    return np.linalg.norm((lab[1:] - lab[0]) * [0.5, 1, 1], axis=1).min(initial=1)
 
 
 def in_order(methods: Any) -> list[str]:

@@ -43,14 +43,16 @@ def traffic_at(
 
     It interpolates between neighbouring values of a knob on logarithmic axes, takes each group's
     best variant, and never extrapolates. For each cell that is NaN, `attrs["empty"]` says whether
-    the "rule" fell short or the "grid" did, and a warning names those that a wider grid may fill.
+    the "rule" fell short or the "grid" did. `attrs["bounds"]` has the cells that are only what the
+    grid's last point reached. A warning names those that a wider grid may change.
 
     Args:
         table: From a sweep or an evaluation.
         error: The figure to hold equal, such as "error", "kl" or "score".
         cost: "traffic", or a kept share.
         interval: Add each column's 95% interval, in `LEVEL_low` and `LEVEL_high`.
-        against: A method. Cells are then differences from it on the same texts, with intervals.
+        against: A method. Cells are then differences from it on the same texts, with intervals
+            if there are texts or steps to resample.
     """
     levels = [check_number("errors", level, 1e-12) for level in as_list("errors", errors)]
     return Fronts(table, by or "method", error, cost).read_off(levels, error, interval, against)
@@ -107,18 +109,28 @@ class Fronts:
         index, groups = self._groups(self.points.by)
         whole = self._best(groups, levels, given, *self._figures())
         self.warn_if_tail_decides(levels, given)
-        empty = {
-            (index[i], levels[j]): self._cause(groups[i], levels[j], given)
-            for i, j in np.argwhere(np.isnan(whole))
-        }
-        if warn_of_grids and (short := [cell for cell, x in empty.items() if x == "grid"]):
+        empty, bounds = {}, {}
+        for i, j in np.ndindex(whole.shape):
+            cell, ends = (index[i], levels[j]), self._open_ends(groups[i], levels[j], given)
+            if np.isnan(whole[i, j]):
+                empty[cell] = "grid" if ends else "rule"
+            elif any(np.isclose(whole[i, j], x, rtol=1e-12, atol=0) for x in ends):
+                bounds[cell] = "≥" if given == self.cost and self.error in HIGHER_IS_BETTER else "≤"
+        short = [cell for cell, cause in empty.items() if cause == "grid"] + list(bounds)
+        if warn_of_grids and short:
             cells = "; ".join(f"{group} at {level:g}" for group, level in short[:5])
-            warn(f"the grid is too narrow to read off {cells}: try more values of the knob")
-        if interval or against is not None:
+            warn(
+                f"the grid is too narrow to read off {cells}: such a cell is empty, or only what "
+                "the last point reached. Try more values of the knob"
+            )
+        if against is not None:
+            whole = whole - self._best(
+                self._curves_of(against, index), levels, given, *self._figures()
+            )
+        found = pd.DataFrame(whole, index, levels)
+        if interval or (against is not None and self.points.units):
             found = self._with_intervals(index, groups, levels, given, against)
-        else:
-            found = pd.DataFrame(whole, index, levels)
-        found.attrs["empty"] = empty
+        found.attrs |= {"empty": empty, "bounds": bounds if against is None else {}}
         return found.rename_axis(columns=given)
 
     def warn_if_tail_decides(self, levels: Sequence[float], given: str) -> None:
@@ -162,7 +174,10 @@ class Fronts:
         values, present = measured(groups)
         if against is not None:
             theirs, also = measured(self._curves_of(against, index))
-            values, present, name = values - theirs, present | also, "difference"
+            values, name = values - theirs, f"{name}_difference"
+            present = (present | also) & (
+                index.to_frame().get("method", pd.Series(index=index)) != against
+            ).to_numpy()
         columns: dict[Any, Any] = {}
         for j, level in enumerate(levels):
             low, high = points.interval(name, values[0, :, j], values[1:, :, j], present).values()
@@ -205,20 +220,28 @@ class Fronts:
         )
         return found if wants_cost else self._loss(found)
 
-    def _cause(self, curves: list[np.ndarray], level: float, given: str) -> str:
-        """ "rule" if no value of the knob would fill an empty cell, and "grid" if another might."""
-        for rows in (self.points.table.loc[curve] for curve in curves):
-            if given == self.error:
-                last = rows.sort_values([self.cost, "value"]).iloc[-1]
-                end = USUAL_VALUES.get(last.get("knob"), [np.inf])[-1]
-                spent = last.get("kept", 0) >= 0.99 or (end < np.inf and last.value >= end)
-            else:  # a kept token costs at most its dense bytes, so the rest is the scan
-                first = rows.sort_values([self.cost, "value"]).iloc[0]
-                scan = first.traffic - first.get("kept", 1) if self.cost == "traffic" else 0
-                spent = scan > level or (first.get("knob") in USUAL_VALUES and first.value == 0)
-            if not spent:
-                return "grid"
-        return "rule"
+    def _open_ends(self, curves: list[np.ndarray], level: float, given: str) -> list[float]:
+        """The other figure at each end of a curve that `level` lies beyond, if its knob goes on."""
+        found, wants_cost = [], given == self.error
+        for curve in curves:
+            rows = self.points.table.loc[curve].sort_values([self.cost, "value"])
+            cheap, dear = rows.iloc[0], rows.iloc[-1]
+            least, most = np.take(USUAL_VALUES.get(cheap.get("knob"), [-np.inf, np.inf]), [0, -1])
+            if wants_cost:
+                losses, loss = self._loss(rows[self.error]), self._loss(level)
+                below, above = losses.iloc[0] < loss, losses.min() > loss
+            else:
+                below, above = level < cheap[self.cost], level > dear[self.cost]
+                # A kept token costs at most its dense bytes, so the rest is the scan.
+                below &= self.cost != "traffic" or cheap.traffic - cheap.get("kept", 1) <= level
+                least = min(least, 0)
+            if below and not _is_beyond(cheap.value, least, -1):
+                found.append(cheap[self.cost] if wants_cost else np.nan)
+            if above and not (dear.get("kept", 0) >= 0.99 or _is_beyond(dear.value, most, 1)):
+                found.append(
+                    np.nan if wants_cost else self._loss(self._loss(rows[self.error]).min())
+                )
+        return found
 
     def _figures(self) -> tuple[np.ndarray, np.ndarray]:
         return self.points.table[self.cost].to_numpy(float), self.points.table[self.error].to_numpy(
@@ -228,6 +251,10 @@ class Fronts:
     def _loss(self, x: Any) -> Any:
         """Lower is better. It is its own inverse."""
         return 1 - x if self.error in HIGHER_IS_BETTER else np.maximum(x, 0)
+
+
+def _is_beyond(value: Any, end: float, direction: int) -> bool:
+    return bool(np.isfinite(end) and direction * (value - end) >= 0)
 
 
 def _curves(rows: pd.DataFrame) -> list[np.ndarray]:

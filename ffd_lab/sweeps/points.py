@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ffd_lab._checks import check_choice, warn
-from ffd_lab._intervals import jackknife
+from ffd_lab._intervals import jackknife, within
 from ffd_lab.methods.spelling import columns_of
 from ffd_lab.sweeps.rows import DENSE, POINT, figures_in, is_evaluation, tidy, without_replicates
 from ffd_lab.tables.columns import COSTS, HIGHER_IS_BETTER, LOWER_IS_BETTER
@@ -47,7 +47,7 @@ def summary(
         if against is not None:
             other, name = points.matching(against), f"{name}_difference"
             found[name] = whole = whole - whole[other]
-            both = points.present | points.present[:, other]
+            both = (points.present | points.present[:, other]) & (other != np.arange(len(other)))
             found |= points.interval(name, whole, left_out - left_out[:, other], both)
     return points.table.assign(**found, resampled=points.resampled_over)
 
@@ -104,9 +104,10 @@ class Points:
     ) -> dict[str, np.ndarray]:
         """The columns `name`_low and _high, within the range that the figure can take."""
         log = name in (*COSTS, *LOWER_IS_BETTER)
-        ends = np.array(
-            [jackknife(x, left_out[present[:, i], i], log=log) for i, x in enumerate(whole)]
-        )
+        find = partial(jackknife, log=log)
+        if name in ("score", "score_difference"):
+            find = partial(within, least=0 if name == "score" else -1)
+        ends = np.array([find(x, left_out[present[:, i], i]) for i, x in enumerate(whole)])
         if name in HIGHER_IS_BETTER or name.endswith("kept"):
             ends = ends.clip(-1 if name.startswith(("rank_", "output_")) else 0, 1)
         return {f"{name}_low": ends[:, 0], f"{name}_high": ends[:, 1]}
@@ -138,7 +139,7 @@ class Points:
         if self.units is None:
             raise ValueError(
                 "an interval needs several texts, or else a row for each step: sweep with "
-                'by="step", or pass the table of evals.run in place of its summary'
+                'by="step", or pass what evals.run or evals.load gives, and not a summary or a CSV'
             )
         unit = self.units[1]
         sums = np.zeros((unit.max() + 1, len(self.table)))

@@ -48,18 +48,21 @@ def figures_in(rows: pd.DataFrame) -> list[str]:
 
 
 def without_replicates(rows: pd.DataFrame) -> pd.DataFrame:
-    """With one variant for all rows that differ only in the settings named in `replicates`."""
-    if "replicates" not in rows:
-        return rows
+    """With one variant for all rows that differ only in a seed, or in other `replicates`."""
 
     def merged(variant: str, names: str) -> str:
-        for name in names.split():
+        for name in ("seed", *names.split()):
             variant = re.sub(rf"(^| ){re.escape(name)}=.*?(?= \w+=|$)", "", variant)
         return variant.strip() or "default"
 
-    pairs = list(zip(rows.variant, rows.replicates.fillna(""), strict=True))
-    variants = {pair: merged(*pair) for pair in set(pairs)}
-    return rows.assign(variant=[variants[pair] for pair in pairs])
+    declared = rows.get("replicates", pd.Series("", rows.index)).fillna("")
+    pairs = list(zip(rows.variant, declared, strict=True))
+    variants = {pair: merged(*map(str, pair)) for pair in set(pairs)}
+    if all(str(variant) == new for (variant, _), new in variants.items()):
+        return rows
+    merged_rows = rows.assign(variant=[variants[pair] for pair in pairs])
+    seeded = (declared == "") & (merged_rows.variant != rows.variant)
+    return merged_rows.assign(replicates=declared.mask(seeded, "seed").replace("", None))
 
 
 def _of_evaluation(table: pd.DataFrame) -> pd.DataFrame:
@@ -102,7 +105,7 @@ def _in_one_count(rows: pd.DataFrame) -> pd.DataFrame:
     if not earlier.any():
         return rows
     names = ", ".join(map(str, rows.method[earlier].unique()))
-    mixed = (~earlier & (rows.method != DENSE)).any() if "counting" in rows else current.any()
+    mixed = current.any()
     fate = "Those rows are left out" if mixed else "They do not compare with newer figures"
     warn(f"an earlier ffd_lab counted the traffic of {names} {how}. {fate}: measure them again")
     return rows[~earlier] if mixed else rows

@@ -21,12 +21,21 @@ _LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # after a row's end, these two would be read as its options
     "*": "{*}",
-    "δ": r"$\delta$",
     "×": r"$\times$",
     "∞": r"$\infty$",
     "±": r"$\pm$",
     "−": "$-$",
     "–": "--",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "≈": r"$\approx$",
+    "→": r"$\to$",
+}
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
+_GREEK += " upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+_LATEX |= {
+    x: rf"$\{name}$"
+    for x, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)
 }
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -109,7 +118,8 @@ def _cells(
     )
     if not isinstance(best, Mapping):
         decimals = [name for name, x in table.items() if best and pd.api.types.is_float_dtype(x)]
-        best = dict.fromkeys(decimals, best)
+        others = re.compile(r"value|(.*_)?(low|high)")
+        best = {name: best for name in decimals if not others.fullmatch(str(name))}
     if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
         table = table.reset_index()
     for option, given in (("best", best), ("headers", headers), ("plus_minus", plus_minus)):
@@ -121,7 +131,9 @@ def _cells(
         is_float, reach = pd.api.types.is_float_dtype(values), reaches.get(name)
         whole = is_float and reach is None and np.all(values.dropna() % 1 == 0)
         cells = [
-            f"{x:.{0 if whole else digits}f}".replace("inf", "∞") if is_float and pd.notna(x) else x
+            f"{x:z.{0 if whole else digits}f}".replace("inf", "∞")
+            if is_float and pd.notna(x)
+            else x
             for x in values
         ]
         winners = []
@@ -139,6 +151,8 @@ def _cells(
                 cells[i] = dialect.text(EMPTY.get(causes.get((index[i], name)), "–"))
                 continue
             cells[i] = dialect.bold % dialect.text(cell) if cell in winners else dialect.text(cell)
+            if sign := table.attrs.get("bounds", {}).get((index[i], name)):
+                cells[i] = f"{dialect.text(sign)} {cells[i]}"
             if reach is not None and pd.notna(reach.iloc[i]):
                 cells[i] += " " + dialect.text(f"± {reach.iloc[i]:.{digits}f}")
         return cells

@@ -101,7 +101,7 @@ class Trace:
         return explain(self, config, layer, step)
 
     def find(self, phrase: str) -> list[range]:
-        """The tokens of each place where `phrase` stands, in any letter case and spacing."""
+        """The tokens of each place where `phrase` stands, in any letter case or line breaks."""
         return search.find(self.tokens, phrase)
 
     def heads_attending(self, phrase: str) -> list[search.Attention]:
