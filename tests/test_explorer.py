@@ -184,6 +184,11 @@ def test_generation_marks_the_first_difference(real_model, example, tmp_path, mo
     explorer.run()
     assert explorer._texts.value.count("<mark>") == 2
     assert "<mark> purple</mark>" in explorer._texts.value
+    assert "nothing was skipped" not in explorer._texts.value
+    explorer.prompt.value, explorer.method.value = "One, two, three,", "centered:5"
+    explorer.run()
+    assert " four" in explorer._texts.value
+    assert "nothing was skipped" in explorer._texts.value
     reproduce(explorer, tmp_path, monkeypatch)
 
 
@@ -226,3 +231,19 @@ def test_a_fault_shows_in_the_widget(example, tmp_path):
 def test_bad_starting_points(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         widgets.explore(**bad)
+
+
+def test_the_roofline_rises_without_zigzags():
+    table = widgets.explore_roofline(batch=64).table()
+    assert table.kernel_speedup.is_monotonic_increasing
+    assert table.end_to_end_speedup.is_monotonic_increasing
+
+
+def test_the_kernel_explorer_draws_the_scan_score_that_kept_a_block(example):
+    explorer = widgets.explore_kernel(example, layer=18, head=7, step=2, visit=10)
+    lines = {line.get_label(): line for line in explorer.figure.axes[0].lines}
+    step, pages = example.explain(Config.centered(), 18, 2), np.arange(0, 33, 3)
+    crossing = step.chosen[0, 7].reshape(33, -1)[pages].any(axis=1)
+    x, y = lines["scan, crossed"].get_data()
+    assert set(x.astype(int)) == set(np.flatnonzero(crossing))
+    assert y.min() >= step.threshold[0, 7]

@@ -321,3 +321,17 @@ def test_a_limit_on_the_process_counts_as_memory():
         "-c", code + "ffd_lab.traces.synthetic(1 << 20)", check=False, OPENBLAS_NUM_THREADS="1"
     )
     assert "needs 4.3 GB of memory" in done.stderr
+
+
+def test_a_file_of_one_head_keeps_its_tokens_and_load_points_to_from_file(tmp_path):
+    q, k, v = np.random.default_rng(0).normal(size=(3, 5, 4))
+    np.savez(
+        path := tmp_path / "a.npz", q=q[-2:], k=k, v=v, tokens=list("héllo"), token_ids=range(5)
+    )
+    trace = ffd.traces.from_file(path)
+    assert (trace.text(), trace.token_ids, trace.positions) == ("héllo", (0, 1, 2, 3, 4), (3, 4))
+    np.testing.assert_array_equal(trace.inputs(0)[0], q[None, -1:])
+    np.testing.assert_array_equal(trace.inputs(0)[1], k[None, None])
+    for use in (ffd.traces.load, ffd.widgets.explore):
+        with pytest.raises(ValueError, match="from_file"):
+            use(path)

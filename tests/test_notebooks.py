@@ -47,6 +47,8 @@ def test_the_checker_takes_the_hidden_solution_and_no_other(path):
         x.source for x in nbformat.read(path, as_version=4).cells if "<details>" in x.source
     ]
     source = re.search(r"```python\n(.*)```", hidden, re.DOTALL)[1]
+    if "triton" in source:
+        pytest.importorskip("triton")
     exec(source, scope := {"np": np})
     solution = scope[re.search(r"def (\w+)", source)[1]]
     assert ffd.course.check(solution)

@@ -1,18 +1,21 @@
 """Each exercise as cases with their right answers, which come from the package itself."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ffd_lab import methods, reference
-from ffd_lab._checks import check_choice
+from ffd_lab._checks import check_choice, require
 from ffd_lab.config import Config
 from ffd_lab.reference.attention import softmax
 
 Cases = Iterator[tuple[tuple, Any]]  # arguments, and the answer
+_SHOWN = 12  # numbers of an array
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,17 @@ def check(answer: Callable[..., Any]) -> Verdict:
     name = check_choice(
         "the function's name", getattr(answer, "__name__", answer), list(_EXERCISES)
     )
+    if name == "keep_page":
+        with suppress(Exception):  # a finished one cannot run outside the kernel
+            if answer(0.0, 0.0) in (None, Ellipsis):
+                return Verdict(False, f"Your turn: {name} returns nothing yet.")
+        require("this exercise", "triton", "torch", "triton")
+        answer = partial(_in_the_kernel, answer)
     cases = list(_EXERCISES[name](np.random.default_rng(0)))
     for arguments, expected in cases:
         call = f"{name}({', '.join(map(_brief, arguments))})"
+        if name == "keep_page":
+            call = f"keeping pages at δ = {arguments[-1]}, the kernel"
         try:
             with np.errstate(all="ignore"):
                 found = answer(*deepcopy(arguments))
@@ -43,7 +54,10 @@ def check(answer: Callable[..., Any]) -> Verdict:
         if found is None or found is Ellipsis:
             return Verdict(False, f"Your turn: {name} returns nothing yet.")
         if not _agree(found, expected):
-            return Verdict(False, f"Not yet: {call} gave {_brief(found)}, not {_brief(expected)}.")
+            words = (
+                f"gave {_brief(found)}, not {_brief(expected)}.{_first_difference(found, expected)}"
+            )
+            return Verdict(False, f"Not yet: {call} {words}")
     return Verdict(True, f"Right, in all {len(cases)} cases.")
 
 
@@ -57,12 +71,22 @@ def _agree(found: Any, expected: Any) -> bool:
         return False
 
 
+def _first_difference(found: Any, expected: Any) -> str:
+    """For arrays so long that `_brief` leaves their middle out."""
+    with suppress(TypeError, ValueError):
+        if np.shape(found) == np.shape(expected) and np.size(expected) > _SHOWN:
+            at = tuple(np.argwhere(~np.isclose(found, expected, 1e-3, 1e-3))[0].tolist())
+            yours, right = (_brief(np.asarray(x)[at]) for x in (found, expected))
+            return f" At index {', '.join(map(str, at))} it has {yours}, not {right}."
+    return ""
+
+
 def _brief(x: Any) -> str:
     if isinstance(x, tuple):
         return f"({', '.join(map(_brief, x))})"
     if isinstance(x, np.ndarray | np.generic | float):
         return " ".join(
-            np.array2string(np.asarray(x), precision=3, separator=", ", threshold=12).split()
+            np.array2string(np.asarray(x), precision=3, separator=", ", threshold=_SHOWN).split()
         )
     return repr(x)
 
@@ -103,6 +127,22 @@ def _page_bytes(rng: np.random.Generator) -> Cases:
         )
 
 
+def _keep_page(rng: np.random.Generator) -> Cases:
+    k = rng.normal(size=(1, 1, 6 * 128, 16))
+    k[0, 0, [0, 200, 400], [0, 0, 1]] = 12, 10, 12  # one page for each head, and one near the sink
+    k[0, 0, 1, 1] = 12
+    q = np.eye(16)[None, :2]
+    for delta in (0, 3):
+        kept = reference.explain(q, k, k, Config.paper(delta), scale=1).kept[0, 0]
+        yield (q[0], k[0, 0], delta), kept
+
+
+def _in_the_kernel(select: Callable[..., Any], q: np.ndarray, k: np.ndarray, delta: float) -> Any:
+    from ffd_lab.kernels.gpu import device, teaching
+
+    return teaching.decode(q, k, k, delta, select=select, device=device.Interpreter())[1]
+
+
 def _on_the_front(rng: np.random.Generator) -> Cases:
     for traffic, error in [np.array([[0.1, 0.3, 0.2], [0.5, 0.4, 0.1]]), rng.random((2, 30))]:
         beaten = (traffic < traffic[:, None]) & (error < error[:, None])
@@ -133,6 +173,7 @@ _EXERCISES = {
         _two_bits,
         _top_p,
         _page_bytes,
+        _keep_page,
         _on_the_front,
         _kl,
         _half_scan,

@@ -18,12 +18,15 @@ class SideBySide:
     def __init__(self, model: Any, tokenizer: Any, prompt: str | Sequence[int]) -> None:
         if tokenizer is None:
             raise ValueError("pass the model's tokenizer")
-        self.model, self._tokenizer = model, tokenizer
+        self.model, self.tokenizer = model, tokenizer
         self._ids = text.token_ids(model, prompt, tokenizer)
         if len(self._ids) < 2:
             raise ValueError("the prompt needs at least two tokens")
         self._prefilled: dict[bool, Any] = {}  # with and without history
         self._dense: dict[int, pd.DataFrame] = {}
+
+    def text(self) -> str:
+        return self.tokenizer.decode(self._ids, clean_up_tokenization_spaces=False)
 
     @torch.inference_mode()
     def compare(self, settings: Mapping[str, Method], tokens: int) -> pd.DataFrame:
@@ -40,11 +43,9 @@ class SideBySide:
 
     def _write(self, name: str, rule: Method | None, cache: Any, tokens: int) -> pd.DataFrame:
         with attending(self.model, rule) as run:
-            steps = list(
-                greedy(self.model, self._tokenizer, self._ids[-1], deepcopy(cache), tokens)
-            )
+            steps = list(greedy(self.model, self.tokenizer, self._ids[-1], deepcopy(cache), tokens))
         ids, probabilities = zip(*steps, strict=True)
-        words = text.token_texts(self._tokenizer, [self._ids[-1], *ids])[1:]
+        words = text.token_texts(self.tokenizer, [self._ids[-1], *ids])[1:]
         columns = {
             "step": range(len(ids)),
             "token_id": ids,

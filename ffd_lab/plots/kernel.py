@@ -7,7 +7,18 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ffd_lab.plots.attention import place
-from ffd_lab.plots.style import BLUE, GREY, INK, ORANGE, PALE, SKY, label_axes, legend_above, peaks
+from ffd_lab.plots.style import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    SKY,
+    VERMILION,
+    label_axes,
+    legend_above,
+    peaks,
+)
 from ffd_lab.reference import Explanation, Visit
 from ffd_lab.reference.explain import BesideDense
 from ffd_lab.reference.reads import read_for_threshold
@@ -52,18 +63,26 @@ class SplitScores:
     def __init__(self, ax: Axes) -> None:
         self.ax = ax
         dots: Any = {"marker": ".", "linestyle": "", "markeredgewidth": 0}
-        (self._skipped,) = ax.plot([], [], color=GREY, markersize=3, label="scanned", **dots)
-        (self._kept,) = ax.plot(
-            [], [], color=BLUE, markersize=7, label="refined and attended", **dots
+        (self._scanned,) = ax.plot([], [], color=GREY, markersize=3, label="scan", **dots)
+        (self._kept,) = ax.plot([], [], color=BLUE, markersize=7, label="refined, if kept", **dots)
+        (self._crossed,) = ax.plot(
+            [], [], color=VERMILION, markersize=6, label="scan, crossed", **dots | {"marker": "^"}
         )
         (self._peak,) = ax.plot([], [], color=INK, drawstyle="steps-post", label="running peak")
         (self._page,) = ax.fill(
             [0] * 4, [0] * 4, color=ORANGE, alpha=0.15, transform=ax.get_xaxis_transform()
         )
         self._threshold = ax.axhline(0, color=ORANGE, label="threshold")
-        self.moving = [self._page, self._skipped, self._kept, self._peak, self._threshold]
+        self.moving = [
+            self._page,
+            self._scanned,
+            self._kept,
+            self._crossed,
+            self._peak,
+            self._threshold,
+        ]
         ax.locator_params(axis="y", integer=True)
-        legend_above(ax, 4)
+        legend_above(ax, 5)
         label_axes(ax, "page", "score (nats)")
 
     def show(self, explanation: Explanation, head: int, visits: Sequence[Visit], now: int) -> None:
@@ -75,8 +94,10 @@ class SplitScores:
             explanation.attended[at][tokens // config.block_size],
             np.arange(len(tokens)) / size,
         )
-        self._skipped.set_data(*peaks(x, np.where(~read & (x < now + 1), scan, -np.inf)))
+        self._scanned.set_data(*peaks(x, np.where(x < now + 1, scan, -np.inf)))
         self._kept.set_data(*peaks(x, np.where(read & (x < now + 1), refined, -np.inf)))
+        crossed = (scan >= explanation.threshold[at]) & (x < now + 1)
+        self._crossed.set_data(*peaks(x, np.where(crossed, scan, -np.inf)))
         best = [visit.peak if visit.total else np.nan for visit in visits[: now + 1]]
         self._peak.set_data(np.arange(len(best) + 1), [*best, best[-1]])
         self._page.set_xy([(now, 0), (now, 1), (now + 1, 1), (now + 1, 0)])

@@ -1,4 +1,4 @@
-"""The method in plain NumPy, one short function per step, written to be read.
+"""The method in plain NumPy, one short function per step. Read whole.py first.
 
 The functions of single steps work on one KV head and accept any leading axes. They check nothing.
 `explain`, `dense_attention` and `flash_decode` take whole batches and check their input.
@@ -19,6 +19,7 @@ from ffd_lab.reference.reads import Reads, traffic
 from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, scan_noise, score, select
 from ffd_lab.reference.step import sparse_attention
 from ffd_lab.reference.walk import Visit, walk
+from ffd_lab.reference.whole import whole_step
 
 __all__ = [
     "Explanation",
@@ -45,4 +46,5 @@ __all__ = [
     "sparse_attention",
     "traffic",
     "walk",
+    "whole_step",
 ]

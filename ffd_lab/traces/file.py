@@ -17,6 +17,10 @@ from ffd_lab._files import PathLike, check_version, replacing
 
 VERSION = 1
 _KEY = "ffd_lab.trace"
+_NOT_OURS = (
+    "ffd_lab did not write it. For your own arrays, use `ffd-lab convert`, traces.from_file or "
+    "traces.from_arrays"
+)
 
 
 class Header(NamedTuple):
@@ -53,6 +57,9 @@ class TraceFile:
         self.path = Path(path).absolute()
         if not self.path.is_file():
             raise ValueError(f"there is no trace file at {path}")
+        with self.path.open("rb") as start:
+            if start.read(4) == b"PK\x03\x04":  # a zip archive, as .npz and .pt files are
+                raise ValueError(f"cannot read the trace {path}: {_NOT_OURS}")
         with naming_the_file(path), safe_open(self.path, "numpy") as opened:
             self.header, self._checksums = _parse(opened.metadata() or {})
             names = {*opened.keys(), *self._checksums}
@@ -95,10 +102,7 @@ def naming_the_file(path: PathLike) -> Iterator[None]:
 
 def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int]]:
     if _KEY not in metadata:
-        raise ValueError(
-            "ffd_lab did not write it. For your own arrays, use `ffd-lab convert`, "
-            "traces.from_file or traces.from_arrays"
-        )
+        raise ValueError(_NOT_OURS)
     fields = json.loads(metadata[_KEY])
     check_version("it", fields["version"], VERSION)
     header = Header._make(fields[name] for name in Header._fields)

@@ -42,7 +42,8 @@ def from_file(
     """A trace of the arrays named q, k and v in a .npz, .safetensors or .pt file, after RoPE.
 
     Names may carry a layer's number, as `layers.3.q` or `k_3` do. The queries are the last tokens',
-    unless the file has their `positions`. It may have the `scale` too.
+    unless the file has their `positions`. It may have the `scale` too, and the `tokens` as an array
+    of strings or of ids. Arrays [tokens, D] are one head's.
 
     Args:
         layout: "heads_first" for [heads, tokens, D] or "tokens_first" for [tokens, heads, D],
@@ -70,7 +71,7 @@ def from_file(
         q, k, v = ({number: x[i] for number, x in arranged.items()} for i in range(3))
         q = {number: x[last:] for number, x in q.items()}
         info: Any = {"source": "arrays", "file": Path(path).name}
-        return from_arrays(q, k, v, scale=scale, positions=positions, info=info)
+        return from_arrays(q, k, v, scale=scale, positions=positions, info=info, **_text(stored))
     except MissingDependencyError:
         raise
     except ValueError as error:
@@ -99,7 +100,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _is_wanted(name: str) -> bool:
-    return name in ("scale", "positions") or bool(_NAME.fullmatch(name))
+    return name in ("scale", "positions", "tokens", "token_ids") or bool(_NAME.fullmatch(name))
+
+
+def _text(stored: dict[str, Any]) -> dict[str, Any]:
+    """The arguments `tokens` and `token_ids`. Numbers are ids under either name."""
+    arrays = (_numbers(stored[name]).ravel() for name in ("tokens", "token_ids") if name in stored)
+    return {"tokens" if x.dtype.kind == "U" else "token_ids": x.tolist() for x in arrays}
 
 
 def _numbers(x: Any) -> np.ndarray:
@@ -178,9 +185,11 @@ def _arrange(
     """q [steps, Hq, D] and k, v [Hkv, T, D]."""
     q, k, v = (_checked(name, arrays[name]) for name in "qkv")
     shapes = f"q {list(q.shape)} and k {list(k.shape)}"
+    if k.ndim == q.ndim == 2 and k.shape == v.shape:
+        return [q[:, None], k[None], v[None]]
     if k.ndim < 3 or k.shape != v.shape or k.ndim - q.ndim not in (0, 1):
         raise ValueError(
-            "k and v must have one shape with 3 or 4 axes, and q as many axes or one fewer, got "
+            "k and v must have one shape with 2 to 4 axes, and q as many axes or one fewer, got "
             f"{shapes}, and v {list(v.shape)}"
         )
     # Without a batch axis, heads-first keys may come with queries as `Trace.layer` gives them.

@@ -135,7 +135,10 @@ class Trace:
 
 def check_trace(trace: Any) -> Trace:
     if not isinstance(trace, Trace):
-        raise ValueError(f"trace must be a Trace, such as traces.load(path), got {trace!r}")
+        raise ValueError(
+            "trace must be a Trace, from traces.load(path) or, for a file of your own arrays, "
+            f"traces.from_file(path), got {trace!r}"
+        )
     return trace
 
 

@@ -34,7 +34,7 @@ def explore_generation(
 
 
 class GenerationExplorer(Explorer):
-    """Made by `explore_generation`. Its controls `method` and `tokens` take effect at `run`."""
+    """Made by `explore_generation`. `prompt`, `method` and `tokens` take effect at `run`."""
 
     _maker = "explore_generation"
 
@@ -46,6 +46,9 @@ class GenerationExplorer(Explorer):
         spelled = method if isinstance(method, str) else rule._spelled()
         self._given, self._prompt = {spelled: rule}, prompt
         self._generation = _start(prompt, model, tokenizer)
+        self._text = prompt if isinstance(prompt, str) else self._generation.text()
+        layout = {"width": "864px", "max_width": "98%"}
+        self.prompt = ipywidgets.Textarea(self._text, rows=3, description="prompt", layout=layout)
         self.method = ipywidgets.Combobox(
             value=spelled,
             options=[methods.get(x)._spelled() for x in methods.names()],
@@ -60,11 +63,17 @@ class GenerationExplorer(Explorer):
         self._generate()
         run = parts.button("Generate", self._guarded(self.run))
         self._start(
-            [], [parts.row(self.method, self.tokens, run, self._status), self._texts, self._image]
+            [],
+            [
+                self.prompt,
+                parts.row(self.method, self.tokens, run, self._status),
+                self._texts,
+                self._image,
+            ],
         )
 
     def run(self) -> None:
-        """Write again, with the method and the length that are now chosen."""
+        """Write again, with the prompt, the method and the length that are now chosen."""
         self._generate()
         self._redraw()
 
@@ -80,8 +89,13 @@ class GenerationExplorer(Explorer):
         rule = self._given.get(chosen["method"]) or methods.get(chosen["method"])
         self._status.value = "Writing…"
         try:
-            self._table = self._generation.compare({chosen["method"]: rule}, chosen["tokens"])
-            self._ran = chosen
+            text, generation = self.prompt.value, self._generation
+            if text != self._text:
+                generation = _start(text, generation.model, generation.tokenizer)
+            self._table = generation.compare({chosen["method"]: rule}, chosen["tokens"])
+            if text != self._text:
+                self._trace, self._prompt, self._text = None, text, text
+            self._generation, self._ran = generation, chosen
         finally:
             self._status.value = ""
 
@@ -106,6 +120,8 @@ class GenerationExplorer(Explorer):
             if first is None
             else f"They first differ at token {first}."
         )
+        if self._table.kept.min() == 1:
+            verdict += " But nothing was skipped: try a longer prompt, or a lower value."
         self._texts.value = (
             f"<div style='display:flex;gap:12px;max-width:864px'>{''.join(boxes)}</div>{verdict}"
         )

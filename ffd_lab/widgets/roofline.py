@@ -72,9 +72,9 @@ class RooflineExplorer(Explorer):
         self._start(controls, rows)
 
     def table(self) -> pd.DataFrame:
-        lengths = sorted(
-            {*np.geomspace(1 << 10, 1 << 20, 41).round().astype(int), self.tokens.value}
-        )
+        # Whole pages only: lengths with different tails would make the lines zigzag.
+        pages = np.geomspace(_LENGTHS[0], _LENGTHS[-1], 41) / Config.page_size
+        lengths = sorted({*pages.round().astype(int) * Config.page_size, self.tokens.value})
         rows = [{"tokens": n, **self._predict(n)._asdict()} for n in lengths]
         return pd.DataFrame(rows).assign(source="modelled")
 
