@@ -97,6 +97,10 @@ def test_the_last_point_of_a_short_grid_is_marked_as_a_bound(example):
     assert difference == table.traffic[0] - table.traffic.min()
 
 
+def test_a_sweep_may_call_a_rule_dense():
+    assert pareto(sweep(small_trace(), {"dense": "streaming:1"})).traffic.tolist() == [1]
+
+
 def test_scores_that_tie_prove_no_equality():
     scores = {"dense": [1] * 6, "same": [1] * 6, "worse": [0, 0, 0, 0, 0, 1]}
     rows = [

@@ -32,7 +32,7 @@ def test_examples_on_a_tiny_model(page, tmp_path, monkeypatch, real_model):
     from tiny_models import tiny
 
     monkeypatch.chdir(tmp_path)
-    tokenizer, text = real_model[1], topics["specialnames"][:12000]
+    tokenizer, text = real_model[1], topics["specialnames"][:8000]
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048, "hidden_size": 16}
     scope = {"ffd": ffd, "model": tiny("llama", **sizes), "tokenizer": tokenizer, "text": text}
     scope["inputs"] = tokenizer(text[:2000], return_tensors="pt")

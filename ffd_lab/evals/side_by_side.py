@@ -44,6 +44,7 @@ class SideBySide:
     def _write(self, name: str, rule: Method | None, cache: Any, tokens: int) -> pd.DataFrame:
         with attending(self.model, rule) as run:
             steps = list(greedy(self.model, self.tokenizer, self._ids[-1], deepcopy(cache), tokens))
+            run._restore()  # with no warning if nothing was skipped, which the table shows
         ids, probabilities = zip(*steps, strict=True)
         words = text.token_texts(self.tokenizer, [self._ids[-1], *ids])[1:]
         columns = {

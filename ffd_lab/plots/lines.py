@@ -82,7 +82,7 @@ class Lines:
         ends = self._bands(points, bands) if wanted else {}
         self.rows = rows.join(pd.DataFrame(ends, points.table.index, ["_low", "_high"], float))
         self.styles = styles_of(in_order(sorted(dict.fromkeys(rows.curve), key=len)))
-        dense = points.table[points.table.method == DENSE]
+        dense = points.table[points.is_dense]
         self.dense = dense[y].iloc[0] if len(dense) and x in COSTS else None
 
     @classmethod
@@ -105,7 +105,7 @@ class Lines:
         points = Points(table, () if along_knob else x, needed=y)
         rows = points.table.dropna(subset=[x, check_choice("y", y, figures_in(points.table))])
         if along_knob or y in (*_LOGARITHMIC, "top1"):  # where dense attention is trivially best
-            rows = rows[rows.method != DENSE]
+            rows = rows[~points.is_dense[rows.index]]
         if rows.empty:
             raise ValueError(f"table has no point whose {x} and {y} were measured")
         curve = _with_variant(rows)

@@ -11,7 +11,7 @@ from ffd_lab._checks import check_choice, check_number, warn
 from ffd_lab.methods.base import USUAL_VALUES
 from ffd_lab.methods.grid import as_list
 from ffd_lab.sweeps.points import Points
-from ffd_lab.sweeps.rows import DENSE, POINT
+from ffd_lab.sweeps.rows import POINT
 from ffd_lab.tables.columns import COSTS, HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 ERRORS = (0.02, 0.05, 0.1)
@@ -82,7 +82,7 @@ class Fronts:
         errors = [x for x in (*LOWER_IS_BETTER, *HIGHER_IS_BETTER) if x in known]
         self.error = check_choice("error", error, errors)
         self.cost = check_choice("cost", cost, [x for x in COSTS if x in known])
-        self.rows = rows[rows.method != DENSE].dropna(subset=[cost, error])
+        self.rows = rows[~self.points.is_dense].dropna(subset=[cost, error])
         if self.rows.empty:
             raise ValueError(f"table has no point whose {cost} and {error} were measured")
 

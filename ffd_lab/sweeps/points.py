@@ -65,6 +65,7 @@ class Points:
         self.rows, self.keys = without_replicates(rows), list(dict.fromkeys([*self.by, *POINT]))
         self._point = self.rows.groupby(self.keys, sort=False, dropna=False).ngroup().to_numpy()
         self.table = self._means()
+        self.is_dense = (self.table.method == DENSE) & is_evaluation(rows)
 
     @cached_property
     def units(self) -> tuple[str, np.ndarray] | None:
