@@ -57,13 +57,13 @@ def browser():
 
 @pytest.fixture
 def run(lab, browser, request):
-    """Run one cell in a new notebook, on a laptop's screen. Gives the page."""
+    """Run the first cell of a new notebook, on a laptop's screen. Gives the page."""
     page, (folder, address) = browser.new_page(viewport={"width": 1366, "height": 860}), lab
     page.set_default_timeout(180_000)
 
-    def run_cell(source):
+    def run_cell(source, *later):
         name = re.sub(r"\W", "_", request.node.name) + ".ipynb"
-        cells = [nbformat.v4.new_code_cell(f"import ffd_lab as ffd; {source}")]
+        cells = list(map(nbformat.v4.new_code_cell, [f"import ffd_lab as ffd; {source}", *later]))
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / name)
         page.goto(address.format(name))
@@ -145,6 +145,32 @@ def test_building_and_stopping_a_sweep(run):
     press(page, "Run")
     press(page, "Stop")
     page.get_by_text("Stopped.").wait_for()
+
+
+def test_the_sweep_builder_runs_a_rule_as_it_is_now(run):
+    rule = """
+from dataclasses import dataclass
+from ffd_lab.methods import Method, Scan, register, top
+@register
+@dataclass
+class Mine(Method):
+    budget: float = 0.1
+    def scan(self, head): return Scan(head.exact[0], nbytes={} * head.k.size)
+    def select(self, head, scan): return top(scan.scores[0], self.budget)
+"""
+    explorer = "ffd.widgets.explore_sweep(methods=Mine, budget=(0.1, 0.2), points=2)"
+    page = run(f"pass{rule.format(0)}{explorer}", rule.format(1) + "print('edited', 1 + 1)")
+    page.get_by_text("Done.").wait_for()
+    page.evaluate("jupyterapp.commands.execute('notebook:move-cursor-down').then(() => 0)")
+    page.evaluate("jupyterapp.commands.execute('notebook:run-cell').then(() => 0)")
+    page.get_by_text("edited 2").wait_for()
+    press(page, "Clear")
+    page.get_by_text("Done.").wait_for(state="hidden")
+    page.locator(".jupyter-widgets").get_by_role("button", name="Run", exact=True).dblclick()
+    page.get_by_text("Done.").wait_for()
+    press(page, "Pin or unpin")
+    page.get_by_role("cell", name="0.450").wait_for()  # a fifth kept, and a quarter for the scan
+    assert not page.get_by_text("Not updated").count()
 
 
 def test_generating_again_and_an_error_in_the_widget(run, real_model):

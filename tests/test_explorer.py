@@ -168,6 +168,39 @@ def test_stopping_a_sweep_keeps_what_has_finished(mean_key):
     assert (HOSTILE in set(explorer.table().method), explorer._message.value) == (True, "")
 
 
+def test_clearing_ends_a_sweep_and_an_edited_rule_replaces_its_old_results(mean_key):
+    reached, go_on = threading.Event(), threading.Event()
+
+    def edit(cost):
+        @ffd.methods.register
+        class Mine(mean_key):
+            def scan(self, head):
+                reached.set()
+                go_on.wait(60)
+                return super().scan(head)._replace(nbytes=cost * head.k.size)
+
+        return Mine
+
+    explorer = widgets.explore_sweep(small_trace(layers=1), (), points=2)
+    explorer._offered["Mine"] = edit(0)(block_size=4)
+    explorer.methods.options, explorer.methods.value = ["Mine"], ["Mine"]
+    explorer.run(wait=False)
+    assert reached.wait(60)
+    explorer.clear()
+    go_on.set()
+    explorer._thread.join(60)
+    assert explorer._status.value == ""
+    with pytest.raises(ValueError, match="no results yet"):
+        explorer.pin(None)
+    explorer.run()
+    edit(1)
+    explorer.budget.value = (0.3, 0.4)
+    explorer.run()
+    table = explorer.table()
+    assert table.variant.tolist() == ["block_size=4"] * 2
+    np.testing.assert_allclose(table.traffic - table.kept, 0.25)
+
+
 def test_generation_marks_the_first_difference(real_model, example, tmp_path, monkeypatch):
     import torch
 

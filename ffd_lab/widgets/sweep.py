@@ -1,5 +1,6 @@
 """The sweep builder."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from threading import Event, Thread
@@ -87,7 +88,7 @@ class SweepExplorer(Explorer):
         self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "160px"})
         self._point = ipywidgets.Dropdown(layout={"width": "330px"})
         self._status, self._pins = ipywidgets.HTML(), ipywidgets.HTML()
-        self._stopping = Event()
+        self._stopping, self._cleared = Event(), False
         self._thread: Thread | None = None
         self._points = None if results is None else _labelled(sweeps.summary(results))
         self._pinned: list[str] = []
@@ -102,10 +103,11 @@ class SweepExplorer(Explorer):
 
     def run(self, wait: bool = True) -> None:
         """Sweep the chosen methods. Without `wait` that goes on in the background, until `stop`."""
-        if self._thread and self._thread.is_alive():
+        if self._is_running():
             raise ValueError("a sweep is running: stop it first")
         plan = self._plan()
         self._stopping.clear()
+        self._cleared = False
         if wait:
             self._work(plan)
         else:
@@ -118,12 +120,16 @@ class SweepExplorer(Explorer):
 
     def pin(self, point: str) -> None:
         """Mark a point and list its figures. Pinning it again takes it off."""
+        self.table()  # says so if there is nothing to pin
         check_choice("point", point, list(self._point.options))
         self._pinned = [x for x in (*self._pinned, point) if x != point or x not in self._pinned]
         self._redraw()
 
     def clear(self) -> None:
+        """Forget all results, and end a sweep that is running."""
+        self.stop()
         with self._lock:
+            self._status.value, self._bar.value, self._cleared = "", 0, True
             self._points, self._pinned, self._repeatable = None, [], True
             self._redraw()
 
@@ -155,7 +161,7 @@ class SweepExplorer(Explorer):
         return {"methods": (), "pinned": self._pinned, "results": None}
 
     def _rows(self) -> list[Any]:
-        actions = {"Run": lambda: self.run(wait=False), "Stop": self.stop, "Clear": self.clear}
+        actions = {"Run": self._press_run, "Stop": self.stop, "Clear": self.clear}
         buttons = [parts.button(text, self._guarded(action)) for text, action in actions.items()]
         pin = parts.button("Pin or unpin", self._guarded(lambda: self.pin(self._point.value)))
         ranges = ipywidgets.VBox([self.delta, self.budget, self.p, self.points])
@@ -163,9 +169,30 @@ class SweepExplorer(Explorer):
         pinning = parts.row(self._point, pin)
         return [parts.row(self.methods, ranges), running, self._image, pinning, self._pins]
 
+    def _is_running(self) -> bool:
+        return bool(self._thread and self._thread.is_alive())
+
+    def _press_run(self) -> None:
+        if self._thread and self._stopping.is_set():
+            self._thread.join()
+        if not self._is_running():  # the second click of a double click
+            self.run(wait=False)
+
+    def _follow_edits(self) -> None:
+        """Take up each rule whose cell has been run again, and drop what its old code measured."""
+        for label, old in self._offered.items():
+            if (new := _as_it_is_now(old)) is not old:
+                self._offered[label] = new
+                if self._points is not None:
+                    rest = self._points[self._points.method != old.name]
+                    self._points = rest if len(rest) else None
+                    self._pinned = [x for x in self._pinned if x in rest.index]
+                    self._redraw()
+
     def _plan(self) -> list[tuple[Method, dict[str, Any]]]:
         if not self.methods.value:
             raise ValueError("choose at least one method")
+        self._follow_edits()
         plan, count = [], self.points.value
         delta, budget, p = parts.values(self, *_RANGES).values()
         spread = {
@@ -200,10 +227,12 @@ class SweepExplorer(Explorer):
                 self._add(_labelled(sweeps.summary(pd.concat(tables, ignore_index=True))))
         finally:
             self._status.value = "Done." if self._bar.value == 1 else "Stopped."
+            if self._cleared:
+                self._status.value, self._bar.value = "", 0
 
     def _add(self, new: pd.DataFrame) -> None:
         with self._lock:
-            if len(good := new[new.failure.isna()]):
+            if len(good := new[new.failure.isna()]) and not self._cleared:
                 both = pd.concat([self._points, good])
                 self._points = both[~both.index.duplicated(keep="last")]
                 self._redraw()
@@ -262,6 +291,16 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
 
 def _label(rule: Method) -> str:
     return spell(rule.name, settings=rule.variant())
+
+
+def _as_it_is_now(rule: Method) -> Method:
+    """The rule under the latest definition of its class, with the settings that were changed."""
+    kind = type(rule)
+    latest = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
+    if latest is None and rule.name in rules.names():
+        latest = type(rules.get(rule.name))
+    is_same = latest is kind or getattr(latest, "__qualname__", None) != kind.__qualname__
+    return rule if is_same else rules.get(latest).replace(**rule.variant())
 
 
 def _goes_by_name(rule: Method) -> bool:
