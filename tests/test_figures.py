@@ -240,6 +240,8 @@ def test_tables_for_a_paper():
     lines = ffd.tables.to_markdown(table, digits=4, **options).split("\n")
     assert lines[0] == r"**Table:** 5% \$x\$ # y"
     assert lines[4:6] == ["| a_1 | 0.1234 ± 0.0234 |", r"| \*\*b\*\* | **0.1231** ± 0.0769 |"]
+    lopsided = pd.DataFrame({"kl": [0.1], "kl_low": [0.03], "kl_high": [0.3]})
+    assert "| 0.10 (0.03 to 0.30) |" in ffd.tables.to_markdown(lopsided, digits=2, plus_minus=True)
     for bad, message in [
         ({"best": "least"}, "best must be one of"),
         ({"best": {"kl": "min"}}, "a column in best"),

@@ -63,7 +63,8 @@ def to_latex(
 
     Args:
         plus_minus: True writes each column that has `NAME_low` and `NAME_high` as x ± the farther
-            of the two. A dictionary gives columns the column that holds their ±.
+            of the two, or as a range where that would reach below zero and the interval does not.
+            A dictionary gives columns the column that holds their ±.
         best: "min" or "max" sets the best of each column of decimals in bold. A dictionary does so
             for some columns.
         headers: True writes columns' names in words. A dictionary does too, and gives some yours.
@@ -125,11 +126,11 @@ def _cells(
     for option, given in (("best", best), ("headers", headers), ("plus_minus", plus_minus)):
         for name in given if isinstance(given, Mapping) else ():
             check_choice(f"a column in {option}", name, list(table))
-    reaches, folded = _reaches(table, plus_minus)
+    intervals, folded = _intervals(table, plus_minus, digits)
 
     def column(name: Any, values: pd.Series) -> list[str]:
-        is_float, reach = pd.api.types.is_float_dtype(values), reaches.get(name)
-        whole = is_float and reach is None and np.all(values.dropna() % 1 == 0)
+        is_float = pd.api.types.is_float_dtype(values)
+        whole = is_float and name not in intervals and np.all(values.dropna() % 1 == 0)
         cells = [
             f"{x:z.{0 if whole else digits}f}".replace("inf", "∞")
             if is_float and pd.notna(x)
@@ -153,8 +154,8 @@ def _cells(
             cells[i] = dialect.bold % dialect.text(cell) if cell in winners else dialect.text(cell)
             if sign := table.attrs.get("bounds", {}).get((index[i], name)):
                 cells[i] = f"{dialect.text(sign)} {cells[i]}"
-            if reach is not None and pd.notna(reach.iloc[i]):
-                cells[i] += " " + dialect.text(f"± {reach.iloc[i]:.{digits}f}")
+            if name in intervals and intervals[name][i]:
+                cells[i] += " " + dialect.text(intervals[name][i])
         return cells
 
     shown = [(name, values) for name, values in table.items() if name not in folded]
@@ -163,20 +164,32 @@ def _cells(
     return header, rows, [pd.api.types.is_numeric_dtype(values) for _, values in shown]
 
 
-def _reaches(table: pd.DataFrame, plus_minus: Any) -> tuple[dict[Any, Any], list[Any]]:
-    """Each column's ±, and the columns that this makes needless."""
+def _intervals(
+    table: pd.DataFrame, plus_minus: Any, digits: int
+) -> tuple[dict[Any, list[str]], list[Any]]:
+    """What follows each cell of some columns, and the columns that this makes needless."""
+
+    def words(x: float, low: float, high: float) -> str:
+        if pd.isna([x, low, high]).any():
+            return ""
+        if low >= 0 and high - x > x:  # ± would reach below zero
+            return f"({low:.{digits}f} to {high:.{digits}f})"
+        return f"± {max(x - low, high - x):.{digits}f}"
+
+    found, folded = {}, []
     if isinstance(plus_minus, Mapping):
-        others = [check_choice("a ± in plus_minus", x, list(table)) for x in plus_minus.values()]
-        return {name: table[other] for name, other in plus_minus.items()}, others
-    reaches, folded = {}, []
+        for name, other in plus_minus.items():
+            folded.append(check_choice("a ± in plus_minus", other, list(table)))
+            found[name] = ["" if pd.isna(x) else f"± {x:.{digits}f}" for x in table[other]]
+        return found, folded
     for name in table if check_choice("plus_minus", plus_minus, (False, True)) else ():
-        for ends in ([f"{name}_low", f"{name}_high"], ["low", "high"] * (name == "difference")):
-            if ends and all(end in table for end in ends):
-                reaches[name] = table[ends].sub(table[name], axis=0).abs().max(axis=1)
-                folded += ends
-    if plus_minus and not reaches:
+        ends = ["low", "high"] if name == "difference" else [f"{name}_low", f"{name}_high"]
+        if all(end in table for end in ends):
+            found[name] = [words(*row) for row in table[[name, *ends]].to_numpy(float)]
+            folded += ends
+    if plus_minus and not found:
         raise ValueError("plus_minus needs intervals: make the table with interval=True")
-    return reaches, folded
+    return found, folded
 
 
 def _header(name: Any, levels_of: Any, headers: Any) -> Any:
