@@ -296,7 +296,7 @@ def _label(rule: Method) -> str:
 def _as_it_is_now(rule: Method) -> Method:
     """The rule under the latest definition of its class, with the settings that were changed."""
     kind = type(rule)
-    latest = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
+    latest: Any = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
     if latest is None and rule.name in rules.names():
         latest = type(rules.get(rule.name))
     is_same = latest is kind or getattr(latest, "__qualname__", None) != kind.__qualname__

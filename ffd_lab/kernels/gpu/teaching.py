@@ -91,7 +91,7 @@ def decode(
         raise ValueError("this kernel takes T ≥ 128, G ≤ 16, and a power of two from 16 for D")
     sealed = pages * PAGE.value
     codes, _, steps, residuals = reference.seal(k[:sealed], Config.paper())
-    packed = (codes.reshape(-1, 4) << np.uint8([0, 2, 4, 6])).sum(axis=1, dtype=np.uint8)
+    packed = (codes.reshape(-1, 4) << np.array([0, 2, 4, 6], "u1")).sum(axis=1, dtype=np.uint8)
     arrays = (
         q.astype("f4"),
         packed,
