@@ -9,6 +9,9 @@ dependencies:
   - transformers>=5.17
   - jupyterlab>=4.2
   - ipykernel>=6.29,<7  # 7 runs widget callbacks on a second thread, which corrupts figures
+  - anywidget>=0.9.18
+  - cachetools>=5.3
+  - cloudpickle>=3.0
   - ipywidgets>=7.7
   - joblib>=1.4
   - lazy-loader>=0.4

@@ -15,6 +15,11 @@ def block_sizes(tokens: int, size: int) -> np.ndarray:
     return sizes
 
 
+def tokens_in(kept: np.ndarray, size: int, tokens: int) -> int:
+    """The number of tokens in the blocks of bool [blocks]."""
+    return size * int(np.count_nonzero(kept)) - (-tokens % size) * bool(kept[-1])
+
+
 def block_max(scores: np.ndarray, size: int) -> np.ndarray:
     """The best of each block: [..., T] -> [..., blocks]."""
     return _reduce(np.maximum, scores, size)
@@ -82,12 +87,16 @@ def weights_of(scores: np.ndarray) -> np.ndarray:
 def attend_blocks(scores: np.ndarray, v: np.ndarray, kept: np.ndarray, size: int) -> Part:
     """Attention of scores [G, T] and v [T, D] over each selection in kept [n, blocks]: [n, G, ...].
 
-    Each block's share is worked out once, so that more selections cost little.
+    Each block's share is worked out once, so that more selections cost little. Small blocks are
+    added up as they come, if each selection holds the one before.
     """
     (heads, tokens), peak = scores.shape, scores.max(axis=-1, keepdims=True)
     weights, chosen = np.exp(scores - peak), kept.astype(np.float64)
     total = chosen @ block_sum(weights, size).T
-    if size < 8:
+    if size < 8 and len(kept) > 2 and (kept[1:] >= kept[:-1]).all():
+        added = np.diff(kept, axis=0, prepend=False).repeat(size, axis=-1)[:, :tokens]
+        sums = np.cumsum([weights[:, new] @ v[new] for new in map(np.flatnonzero, added)], axis=0)
+    elif size < 8:
         by_token = chosen.repeat(size, axis=-1)[:, None, :tokens] * weights
         sums = by_token.reshape(-1, tokens) @ v
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ffd_lab._checks import check_choice, check_integer, warn
 from ffd_lab.methods import recorded, running
-from ffd_lab.methods.base import Head, Method
+from ffd_lab.methods.base import Head, Method, Scan
 from ffd_lab.methods.blocks import block_max, block_sum, weights_of
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.ffd import FFD
@@ -82,15 +82,28 @@ class RuleExplanation(BesideDense):
         self.kept_fraction, self.traffic = self.reads.kept_fraction, self.reads.traffic
 
 
+def own_choice(
+    rule: Method, head: Head, scan: Scan, kept: np.ndarray
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """What each query head wanted [G, blocks], if that is known, and its threshold [G] or NaN."""
+    # A rule with state must be asked only once.
+    if isinstance(rule, FFD) and type(rule).choose is FFD.choose and not rule.stateful:
+        threshold = np.broadcast_to(rule.threshold(head, scan), len(head.q))
+        return rule.choose(head, scan), threshold  # without the ends, which are kept anyway
+    return running.choices_by_head(rule, head, scan, kept), np.full(len(head.q), np.nan)
+
+
+def explain_head(rule: Method, head: Head) -> RuleExplanation:
+    """Of one KV head, under a rule with no state."""
+    return RuleExplanation(rule, [_group(rule, head, running.run(rule, head))])
+
+
 def _group(rule: Method, head: Head, outcome: running.Outcome) -> dict[str, Any]:
     """What one KV head adds to an explanation."""
     scan, kept, none = outcome.scan, outcome.kept[0], np.full(len(head.q), np.nan)
-    chosen, threshold = running.choices_by_head(rule, head, scan, kept), none
+    chosen, threshold = own_choice(rule, head, scan, kept)
     if isinstance(rule, FFD):
         bits = rule._bits(head.k.shape[1])
-        if type(rule).choose is FFD.choose and not rule.stateful:  # which must be asked only once
-            threshold = rule.threshold(head, scan)
-            chosen = rule.choose(head, scan)  # without the ends, which are kept anyway
     else:
         bits = Bits(8 * scan.nbytes / head.k.size, 0 if np.all(rule.keys_read(head, scan)) else 16)
     return {
@@ -104,6 +117,6 @@ def _group(rule: Method, head: Head, outcome: running.Outcome) -> dict[str, Any]
         "scores": scan.scores,
         "chosen": np.broadcast_to(kept if chosen is None else chosen, scan.scores.shape),
         "pseudo_max": none if scan.pseudo_max is None else np.resize(scan.pseudo_max, len(none)),
-        "threshold": np.broadcast_to(threshold, none.shape),
+        "threshold": threshold,
         "output": outcome.attended.output[0],
     }

@@ -14,6 +14,8 @@ from ffd_lab.reference.attention import Part
 from ffd_lab.reference.reads import Bits, Reads, count_reads
 from ffd_lab.reference.selection import always_kept
 
+_PAGES_AT_ONCE = 8  # so that what lies between the keys and their codes stays in the cache
+
 
 class Notes(NamedTuple):
     scores: reference.Scores
@@ -154,10 +156,12 @@ def storage(config: Config) -> Config:
 
 def stored_keys(k: np.ndarray, v: np.ndarray, config: Config) -> np.ndarray:
     """Coarse keys and residuals: [pages, page_size, D] -> [pages, 2, page_size, D]."""
-    pages = reference.seal(k, config)
-    return np.stack(
-        [reference.coarse_keys(pages, config), reference.residual_keys(pages, config)], 1
-    )
+    both = np.empty((len(k), 2, *k.shape[1:]))
+    for start in range(0, len(k), _PAGES_AT_ONCE):
+        pages = reference.seal(k[part := slice(start, start + _PAGES_AT_ONCE)], config)
+        both[part, 0] = reference.coarse_keys(pages, config)
+        both[part, 1] = reference.residual_keys(pages, config)
+    return both
 
 
 def _mean_values(k: np.ndarray, v: np.ndarray) -> np.ndarray:

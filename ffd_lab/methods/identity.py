@@ -43,7 +43,7 @@ def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "ffd_lab"
 
 
-def _is_users(x: Any) -> bool:
+def is_users(x: Any) -> bool:
     """Whether a class, function or module is neither the package's nor an installed library's."""
     name = (x.__name__ if isinstance(x, ModuleType) else x.__module__) or ""
     module = sys.modules.get(name)
@@ -84,14 +84,14 @@ def _parts(x: Any) -> tuple:
         return (x.func,)
     if isinstance(x, staticmethod | classmethod | MethodType):
         return (x.__func__,)
-    if isinstance(x, FunctionType) and _is_users(x):
+    if isinstance(x, FunctionType) and is_users(x):
         names = _names(x.__code__)
         used = [x.__globals__.get(name) for name in names]
-        modules = [m for m in used if isinstance(m, ModuleType) and _is_users(m)]
+        modules = [m for m in used if isinstance(m, ModuleType) and is_users(m)]
         used += [vars(module).get(name) for module in modules for name in names]
         return x.__code__, x.__defaults__, *used, *(c.cell_contents for c in x.__closure__ or ())
     if isinstance(x, type):
-        members = (item for kind in x.__mro__ if _is_users(kind) for item in vars(kind).items())
+        members = (item for kind in x.__mro__ if is_users(kind) for item in vars(kind).items())
         return tuple(m for m in members if m[0] in _SPECIAL or not m[0].startswith(("__", "_abc")))
     if isinstance(x, ModuleType):
         return ()
@@ -99,7 +99,7 @@ def _parts(x: Any) -> tuple:
         return Config, *without_later_defaults(settings_of(x)).values()
     if dataclasses.is_dataclass(x):
         return type(x), *(getattr(x, item.name) for item in dataclasses.fields(x))
-    if _is_users(type(x)):
+    if is_users(type(x)):
         return type(x), getattr(x, "__dict__", None)
     wrapped = getattr(x, "__wrapped__", None)
     return wrapped, getattr(x, "__name__", None), x.tolist() if hasattr(x, "numpy") else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ffd_lab._checks import check_integer, check_number, warn
 from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.blocks import block_sizes
+from ffd_lab.methods.blocks import tokens_in
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike, get
@@ -38,13 +38,13 @@ def run(method: Method, head: Head) -> Outcome:
     return finish(method, head, scan, [checked_selection(method, head, scan)])
 
 
-def reads_of(method: Method, head: Head, outcome: Outcome) -> Reads:
-    """The record of an outcome's first selection."""
-    (tokens, dim), scan, kept = head.k.shape, outcome.scan, outcome.kept[0]
-    attended = int(block_sizes(tokens, scan.block_size)[kept].sum())
+def reads_of(method: Method, head: Head, outcome: Outcome, i: int = 0) -> Reads:
+    """The record of one of an outcome's selections."""
+    (tokens, dim), scan, kept = head.k.shape, outcome.scan, outcome.kept[i]
+    attended = tokens_in(kept, scan.block_size, tokens)
     found = Reads(scan.nbytes, dense=4 * dim * tokens, attended=attended, tokens=tokens)
     found = method._count(head, kept) if isinstance(method, FFD) else found
-    return found._replace(kept=found.kept + float(outcome.nbytes[0]) - found.nbytes)
+    return found._replace(kept=found.kept + float(outcome.nbytes[i]) - found.nbytes)
 
 
 def checked_scan(method: Method, head: Head) -> Scan:

@@ -16,7 +16,7 @@ from ffd_lab.sweeps.rows import DENSE, figures_in
 from ffd_lab.tables.columns import COSTS, label
 
 _OUTPUT_ERRORS = ("error", "error_p95", "error_max")
-_LOGARITHMIC = (*COSTS, *_OUTPUT_ERRORS, "lse_error", "kl")
+LOGARITHMIC = (*COSTS, *_OUTPUT_ERRORS, "lse_error", "kl")
 _EXACT = 1e-9  # such a point has no place on a logarithmic axis, and a line to it would mislead
 _MOST_BANDS = 5  # more of them hide each other
 _USELESS = 0.6  # an output error above which rules are not worth telling apart
@@ -93,7 +93,7 @@ class Lines:
         usual = ERRORS if error == "error" else found.rows[error].quantile([0.25, 0.5, 0.75])
         found.warn_if_tail_decides(list(usual), error)
         rows = found.points.table.loc[found.unbeaten()]
-        curve = _with_variant(rows) if variants else rows.method
+        curve = with_variant(rows) if variants else rows.method
         return cls(found.points, rows.assign(curve=curve), cost, error, bands)
 
     @classmethod
@@ -104,11 +104,11 @@ class Lines:
         along_knob = x == "value" or (columns and x in figures_in(table))
         points = Points(table, () if along_knob else x, needed=y)
         rows = points.table.dropna(subset=[x, check_choice("y", y, figures_in(points.table))])
-        if along_knob or y in (*_LOGARITHMIC, "top1"):  # where dense attention is trivially best
+        if along_knob or y in (*LOGARITHMIC, "top1"):  # where dense attention is trivially best
             rows = rows[~points.is_dense[rows.index]]
         if rows.empty:
             raise ValueError(f"table has no point whose {x} and {y} were measured")
-        curve = _with_variant(rows)
+        curve = with_variant(rows)
         if not along_knob:
             values = [spell("", value) if pd.notna(value) else "" for value in rows.value]
             curve = rows.method + values + (" " + rows.variant).replace(" default", "")
@@ -133,7 +133,7 @@ class Lines:
                 ax.fill_between(part[self.x], part._low, part._high, **band)
             elif self.resampled:
                 ax.vlines(part[self.x], part._low, part._high, style["color"], alpha=0.4)
-        if self.dense is not None and self.y not in _LOGARITHMIC:
+        if self.dense is not None and self.y not in LOGARITHMIC:
             ax.axhline(self.dense, color=INK, linestyle=":", linewidth=0.8, label=DENSE)
         if self.resampled:
             words = f"95% bands over {self.resampled}"
@@ -148,7 +148,7 @@ class Lines:
 
     def _shown(self, name: str) -> pd.DataFrame:
         part = self.rows[self.rows.curve == name]
-        if self.y not in _LOGARITHMIC:
+        if self.y not in LOGARITHMIC:
             return part
         part = part[(part[self.y] > _EXACT) | (len(part) == 1)]
         return part.assign(**{self.y: part[self.y].clip(lower=_EXACT)})
@@ -168,7 +168,7 @@ class Lines:
 
     def _set_axes(self, ax: Axes, floor: float | None) -> None:
         x, y = self.rows[self.x], self.rows[self.y]
-        if self.y in _LOGARITHMIC:
+        if self.y in LOGARITHMIC:
             if y.max() <= _EXACT:
                 words = "All are exact: the text is too short to skip in."
                 ax.text(0.5, 0.7, words, ha="center", transform=ax.transAxes)
@@ -194,5 +194,5 @@ class Lines:
         label_axes(ax, literal(label(self.x)), label(self.y))
 
 
-def _with_variant(rows: pd.DataFrame) -> pd.Series:
+def with_variant(rows: pd.DataFrame) -> pd.Series:
     return rows.method.where(rows.variant == "default", rows.method + ": " + rows.variant)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ffd_lab.methods.base import Head, Method
-from ffd_lab.methods.blocks import block_max, block_sizes, block_sum
+from ffd_lab.methods.blocks import block_max, block_sizes, block_sum, tokens_in
 from ffd_lab.methods.running import Outcome, reads_of
 from ffd_lab.reference.explain import MATTERS_WITHIN, relative_error
 
@@ -79,12 +79,11 @@ class Truth:
         return (_ranks(scores) * self._ranks[size]).sum(axis=-1)
 
 
-def tokens_in(blocks: np.ndarray | None, size: int, head: Head) -> list[float]:
+def own_tokens(blocks: np.ndarray | None, size: int, head: Head) -> list[float]:
     """The tokens in each row of bool [G, blocks], or NaN for None."""
     if blocks is None:
         return [np.nan] * len(head.q)
-    missing = -len(head.k) % size  # from the last block
-    return [size * int(np.count_nonzero(row)) - missing * bool(row[-1]) for row in blocks]
+    return [tokens_in(row, size, len(head.k)) for row in blocks]
 
 
 def _ranks(scores: np.ndarray) -> np.ndarray:

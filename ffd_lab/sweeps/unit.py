@@ -14,7 +14,7 @@ from ffd_lab.methods import Head, Method
 from ffd_lab.methods.declarations import Watch, check_shared_scan
 from ffd_lab.methods.recorded import Recording, in_model_order
 from ffd_lab.methods.running import checked_scan, checked_selection, choices_by_head, finish
-from ffd_lab.sweeps.metrics import METRICS, Truth, tokens_in
+from ffd_lab.sweeps.metrics import METRICS, Truth, own_tokens
 
 FIGURES = (*METRICS, "error_p95", "error_max")
 _NUMBERS_AT_ONCE = 1 << 23  # bounds the masks of all settings, however many there are
@@ -99,16 +99,16 @@ def _measure_head(
                 try:
                     kept, nbytes = checked_selection(methods[i], head, scan)
                     choices = choices_by_head(methods[i], head, scan, kept)
-                    own.append(tokens_in(choices, scan.block_size, head))
+                    own.append(own_tokens(choices, scan.block_size, head))
                     selections[i] = kept, nbytes
                 except Exception as error:
-                    failures[i] = _describe(error, head)
+                    failures[i] = describe(error, head)
             if selections:
                 outcome = finish(scanner, head, scan, list(selections.values()))
                 into[list(selections)] = truth.measure(scanner, outcome, np.array(own))
     except Exception as error:
         for i in chosen:
-            failures[i] = _describe(error, head)
+            failures[i] = describe(error, head)
 
 
 def _empty(recording: Recording, methods: Sequence[Method]) -> np.ndarray:
@@ -127,7 +127,7 @@ def _means(found: np.ndarray, by: Sequence[str]) -> np.ndarray:
     return np.concatenate([means, *tails], axis=-1)
 
 
-def _describe(error: Exception, head: Head) -> str:
+def describe(error: Exception, head: Head) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(ffd_lab.__path__[0])]
     where = f"in {theirs[0].name}, line {theirs[0].lineno}, " if theirs else ""

@@ -20,7 +20,7 @@ from ffd_lab._checks import (
     require,
 )
 from ffd_lab._files import PathLike
-from ffd_lab.traces.trace import Trace, from_arrays
+from ffd_lab.traces.trace import Trace, call, from_arrays
 
 LAYOUTS = ("heads_first", "tokens_first")
 _SAFE_FLOATS = ("F16", "BF16", "F32", "F64")
@@ -53,8 +53,10 @@ def from_file(
         scale: The factor on q·k. By default 1 / sqrt(D).
         steps: Keep only this many last queries.
     """
-    for name, given in (("layout", layout), ("query_layout", query_layout)):
+    options: dict[str, Any] = {"layout": layout, "query_layout": query_layout}
+    for name, given in options.items():
         check_choice(name, given, (None, *LAYOUTS))
+    options |= {"sequence": sequence, "scale": scale, "steps": steps}
     last = None if steps is None else -check_integer("steps", steps, low=1)
     try:
         stored = _read(Path(path))
@@ -71,7 +73,9 @@ def from_file(
         q, k, v = ({number: x[i] for number, x in arranged.items()} for i in range(3))
         q = {number: x[last:] for number, x in q.items()}
         info: Any = {"source": "arrays", "file": Path(path).name}
-        return from_arrays(q, k, v, scale=scale, positions=positions, info=info, **_text(stored))
+        trace = from_arrays(q, k, v, scale=scale, positions=positions, info=info, **_text(stored))
+        trace._code = call("from_file", str(Path(path).resolve()), **options)
+        return trace
     except MissingDependencyError:
         raise
     except ValueError as error:

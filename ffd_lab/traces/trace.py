@@ -195,8 +195,14 @@ def load(path: PathLike) -> Trace:
         header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
     history = partial(_read_history, opened) if opened.has_history else None
     trace = Trace(sorted(scales), partial(_read_layer, opened), *header, history)
-    trace._code = f"ffd.traces.load({str(opened.path)!r})"
+    trace._code = call("load", str(opened.path))
     return trace
+
+
+def call(function: str, path: str, **options: Any) -> str:
+    """The Python that reads a file again. Options that are None are left out."""
+    given = [f"{name}={np.asarray(x).item()!r}" for name, x in options.items() if x is not None]
+    return f"ffd.traces.{function}({', '.join([repr(path), *given])})"
 
 
 def _read_history(opened: file.TraceFile, layer: int) -> np.ndarray:

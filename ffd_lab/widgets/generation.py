@@ -9,8 +9,9 @@ from ffd_lab import methods, plots
 from ffd_lab._checks import check_integer
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import parts
-from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.drawn import DrawnExplorer
 from ffd_lab.widgets.parts import html_text
+from ffd_lab.widgets.rules import as_it_is_now, name_of
 
 
 def explore_generation(
@@ -33,7 +34,7 @@ def explore_generation(
     return GenerationExplorer(source, model, tokenizer, method, tokens)
 
 
-class GenerationExplorer(Explorer):
+class GenerationExplorer(DrawnExplorer):
     """Made by `explore_generation`. `prompt`, `method` and `tokens` take effect at `run`."""
 
     _maker = "explore_generation"
@@ -41,36 +42,27 @@ class GenerationExplorer(Explorer):
     def __init__(
         self, prompt: Trace | str, model: Any, tokenizer: Any, method: Any, tokens: int
     ) -> None:
-        super().__init__((9, 2.2), prompt if isinstance(prompt, Trace) else None)
         rule, tokens = methods.get(method), check_integer("tokens", tokens, 1, 4096)
         spelled = method if isinstance(method, str) else rule._spelled()
-        self._given, self._prompt = {spelled: rule}, prompt
-        self._generation = _start(prompt, model, tokenizer)
-        self._text = prompt if isinstance(prompt, str) else self._generation.text()
+        generation = _start(prompt, model, tokenizer)
+        text = prompt if isinstance(prompt, str) else generation.text()
+        names = [methods.get(x)._spelled() for x in methods.names()]
         layout = {"width": "864px", "max_width": "98%"}
-        self.prompt = ipywidgets.Textarea(self._text, rows=3, description="prompt", layout=layout)
-        self.method = ipywidgets.Combobox(
-            value=spelled,
-            options=[methods.get(x)._spelled() for x in methods.names()],
-            description="method",
-        )
-        self.tokens = parts.slider(
-            ipywidgets.IntSlider, "tokens", tokens, 320, min=1, max=max(128, tokens)
-        )
+        controls = {
+            "prompt": ipywidgets.Textarea(text, rows=3, description="prompt", layout=layout),
+            "method": ipywidgets.Combobox(value=spelled, options=names, description="method"),
+            "tokens": parts.counter("tokens", tokens, 1, max(128, tokens), 320),
+        }
+        super().__init__((9, 2.2), prompt if isinstance(prompt, Trace) else None, controls)
+        self._given, self._prompt = {spelled: rule}, prompt
+        self._generation, self._text = generation, text
         self._texts, self._status = ipywidgets.HTML(), ipywidgets.HTML()
         with self.figure.styled():
             self._ax = self.figure.add_axes((0.065, 0.2, 0.92, 0.67))
         self._generate()
         run = parts.button("Generate", self._guarded(self.run))
-        self._start(
-            [],
-            [
-                self.prompt,
-                parts.row(self.method, self.tokens, run, self._status),
-                self._texts,
-                self._image,
-            ],
-        )
+        choices = parts.row(self.method, self.tokens, run, self._status)
+        self._start([self.prompt, choices, self._texts, self._picture_row()], follow=False)
 
     def run(self) -> None:
         """Write again, with the prompt, the method and the length that are now chosen."""
@@ -85,17 +77,18 @@ class GenerationExplorer(Explorer):
         return prompt | {"model": self._generation.model.name_or_path} | self._ran
 
     def _generate(self) -> None:
-        chosen = parts.values(self, "method", "tokens")
-        rule = self._given.get(chosen["method"]) or methods.get(chosen["method"])
+        now = self._now
+        rule = as_it_is_now(self._given.get(now.method) or methods.get(now.method))
         self._status.value = "Writing…"
         try:
             text, generation = self.prompt.value, self._generation
             if text != self._text:
                 generation = _start(text, generation.model, generation.tokenizer)
-            self._table = generation.compare({chosen["method"]: rule}, chosen["tokens"])
+            self._table = generation.compare({now.method: rule}, now.tokens)
             if text != self._text:
                 self._trace, self._prompt, self._text = None, text, text
-            self._generation, self._ran = generation, chosen
+            self._generation = generation
+            self._ran = {"method": now.method if name_of(rule) else rule, "tokens": now.tokens}
         finally:
             self._status.value = ""
 

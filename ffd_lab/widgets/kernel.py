@@ -1,5 +1,6 @@
 """The explorer that steps through one split of the fused kernel."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import ipywidgets
@@ -7,16 +8,14 @@ import numpy as np
 import pandas as pd
 
 from ffd_lab import reference
-from ffd_lab._checks import check_integer
 from ffd_lab.config import Config
 from ffd_lab.plots.kernel import SplitScores
 from ffd_lab.reference import Explanation, Visit
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import parts
-from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.drawn import DrawnExplorer
 from ffd_lab.widgets.steps import OneGroup
 
-_CONTROLS = ("layer", "head", "step", "preset", "split", "delta", "visit")
 _PAGES = 12  # in a split, so that each can be seen
 
 
@@ -32,59 +31,40 @@ def explore_kernel(
     visit: int = 0,
 ) -> "KernelExplorer":
     """Follow one split of the fused loop from page to page. `visit` counts its pages from 0."""
-    given = layer, head, step, preset, delta, split, visit
-    return KernelExplorer(parts.trace_or_example(trace), *given)
+    trace = parts.trace_or_example(trace)
+    controls = parts.place(trace, layer, head, step) | {"preset": parts.preset_choice(preset)}
+    splits = -(-(pages := parts.pages_of(trace, "scan")) // _PAGES)
+    controls["split"] = parts.choice("split", range(splits), split)
+    controls["delta"] = parts.delta_knob(delta)
+    controls["visit"] = parts.counter("visit", visit, 0, (pages - 1) // splits, 540)
+    return KernelExplorer(trace, controls)
 
 
-class KernelExplorer(Explorer):
+class KernelExplorer(DrawnExplorer):
     """Made by `explore_kernel`, whose keywords are its controls."""
 
     _maker = "explore_kernel"
 
-    def __init__(
-        self,
-        trace: Trace,
-        layer: int | None,
-        head: int,
-        step: int,
-        preset: str,
-        delta: float,
-        split: int,
-        visit: int,
-    ) -> None:
-        super().__init__((7.2, 3.0), trace)
-        self.layer, self.step = parts.layer_choice(trace, layer), parts.step_choice(trace, step)
-        self.head = parts.head_choice(trace, self.layer.value, head)
-        self.preset, self.delta = parts.preset_choice(preset), parts.delta_slider(delta)
-        if not (pages := (max(trace.positions) + 1) // Config.page_size):
-            raise ValueError(f"the trace has no page to scan: that takes {Config.page_size} tokens")
-        self._splits = -(-pages // _PAGES)
-        self.split = parts.choice("split", range(self._splits), split)
-        last = (pages - 1) // self._splits
-        visit = check_integer("visit", visit, 0, last)
-        self.visit = parts.slider(ipywidgets.IntSlider, "visit", visit, 540, min=0, max=last)
-        self._group, self._numbers = OneGroup(trace), ipywidgets.HTML()
+    def __init__(self, trace: Trace, controls: Mapping[str, Any]) -> None:
+        super().__init__((7.2, 3.0), trace, controls)
+        self._group, self._splits = OneGroup(trace), len(self.split.options)
         self._story = ipywidgets.HTML(layout={"min_height": "3.2em", "max_width": "900px"})
         with self.figure.styled():
             self._picture = SplitScores(self.figure.add_axes((0.085, 0.145, 0.905, 0.76)))
         moves = [parts.button(text, self._mover(by)) for text, by in (("Back", -1), ("Next", 1))]
-        controls = [getattr(self, name) for name in _CONTROLS]
-        rows = [parts.row(*controls[:5]), self.delta, parts.row(self.visit, *moves)]
-        self._start(controls, [*rows, parts.row(self._image, self._numbers), self._story])
+        self._start([*self._control_rows(*moves), self._picture_row(), self._story])
 
     def table(self) -> pd.DataFrame:
         _, _, visits = self._walk()
         return pd.DataFrame(visits[: self.visit.value + 1]).drop(columns="weighted")
 
-    def _arguments(self) -> dict[str, Any]:
-        return parts.values(self, *_CONTROLS)
-
     def _mover(self, by: int) -> Any:
         return lambda _: setattr(self.visit, "value", self.visit.value + by)
 
     def _walk(self) -> tuple[Explanation, int, list[Visit]]:
-        chosen = parts.values(self, "preset", "delta", "layer", "head", "step")
-        step, head = self._group.explain(**chosen)
+        now = self._now
+        config = Config.preset(now.preset, now.delta)
+        step, head = self._group.explain(config, now.layer, now.head, now.step)
         if not (visits := reference.walk(step, head, self.split.value, self._splits)):
             raise ValueError("at this step the text is too short to give this split a page")
         return step, head, visits
@@ -113,7 +93,7 @@ class KernelExplorer(Explorer):
         self._story.value = _story(
             done, size, best >= step.threshold[0, head], now == len(visits) - 1
         )
-        return tuple(parts.values(self, *_CONTROLS[:5]).values()), self._picture.moving
+        return vars(self._now) | {"delta": None, "visit": None}, self._picture.moving
 
 
 def _story(done: list[Visit], page_size: int, reaches: bool, is_last: bool) -> str:

@@ -8,8 +8,9 @@ import ipywidgets
 
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_number
-from ffd_lab.config import PRESETS
+from ffd_lab.config import PRESETS, Config
 from ffd_lab.traces import Trace
+from ffd_lab.widgets.knob import Knob
 
 _CELL = "padding:0 10px 0 0;line-height:1.6;vertical-align:top"
 _FITTED = {"description_width": "initial"}
@@ -17,6 +18,10 @@ _FITTED = {"description_width": "initial"}
 
 def trace_or_example(trace: Trace | None) -> Trace:
     return traces.example() if trace is None else traces.check_trace(trace)
+
+
+def source_of(trace: Trace) -> str:
+    return str(trace.info.get("model") or f"{trace.info.get('source', 'unnamed')} data")
 
 
 def row(*children: Any) -> ipywidgets.HBox:
@@ -39,16 +44,29 @@ def choice(name: str, options: Iterable[Any], value: Any) -> ipywidgets.Dropdown
     )
 
 
-def slider(kind: Any, name: str, value: Any, width: int = 686, **options: Any) -> Any:
-    layout = {"width": f"{width}px", "max_width": "98%"}
-    style = {"description_width": "62px"}
-    return kind(value=value, description=name, style=style, layout=layout, **options)
+def counter(name: str, value: int, low: int, high: int, width: int = 425) -> ipywidgets.IntSlider:
+    layout, style = {"width": f"{width}px", "max_width": "98%"}, {"description_width": "62px"}
+    value = check_integer(name, value, low, high)
+    return ipywidgets.IntSlider(value, low, high, description=name, style=style, layout=layout)
 
 
-def delta_slider(delta: float, step: float = 0.1) -> ipywidgets.FloatSlider:
-    delta = check_number("delta", delta, 0, 1000)
-    limits: Any = {"min": 0, "max": max(15, delta), "step": step, "readout_format": ".1f"}
-    return slider(ipywidgets.FloatSlider, "δ", delta, **limits)
+def delta_knob(delta: float) -> Knob:
+    return Knob("δ", check_number("delta", delta, 0, 1000), 0, 1000, 0.1, span=(0, 15))
+
+
+def place(trace: Trace, layer: int | None, head: int, step: int) -> dict[str, Any]:
+    """The menus of the layer, the head and the step."""
+    layers = layer_choice(trace, layer)
+    heads = head_choice(trace, layers.value, head)
+    return {"layer": layers, "head": heads, "step": step_choice(trace, step)}
+
+
+def pages_of(trace: Trace, purpose: str) -> int:
+    if not (pages := (max(trace.positions) + 1) // Config.page_size):
+        raise ValueError(
+            f"the trace has no page to {purpose}: that takes {Config.page_size} tokens"
+        )
+    return pages
 
 
 def layer_choice(trace: Trace, layer: int | None) -> ipywidgets.Dropdown:
@@ -61,20 +79,22 @@ def head_choice(trace: Trace, layer: int, head: int) -> ipywidgets.Dropdown:
     return choice("head", range(heads), check_integer("head", head, 0, heads - 1))
 
 
-def step_choice(trace: Trace, step: int) -> ipywidgets.Dropdown:
-    steps, options = len(trace.positions), []
+def step_labels(trace: Trace) -> list[str]:
+    labels = []
     for i, position in enumerate(trace.positions):
         before = " ".join(trace.text(max(0, position - 2), position + 1).split())[-24:]
-        options.append((f"{i}: …{before}" if before else f"{i}: token {position:,}", i))
-    return choice("step", options, check_integer("step", step, -steps, steps - 1) % steps)
+        labels.append(f"{i}: …{before}" if before else f"{i}: token {position:,}")
+    return labels
+
+
+def step_choice(trace: Trace, step: int) -> ipywidgets.Dropdown:
+    steps = len(trace.positions)
+    step = check_integer("step", step, -steps, steps - 1) % steps
+    return choice("step", zip(step_labels(trace), range(steps), strict=True), step)
 
 
 def preset_choice(preset: str) -> ipywidgets.Dropdown:
     return choice("preset", PRESETS, preset)
-
-
-def values(explorer: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(explorer, name).value for name in names}
 
 
 def html_text(text: str) -> str:

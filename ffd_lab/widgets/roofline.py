@@ -1,8 +1,8 @@
 """The roofline calculator."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import ipywidgets
 import numpy as np
 import pandas as pd
 
@@ -12,9 +12,9 @@ from ffd_lab.config import Config
 from ffd_lab.plots.style import ORANGE
 from ffd_lab.traces import Trace, check_trace
 from ffd_lab.widgets import parts
-from ffd_lab.widgets.base import Explorer
+from ffd_lab.widgets.drawn import DrawnExplorer
+from ffd_lab.widgets.knob import Knob
 
-_CONTROLS = ("model", "card", "preset", "batch", "tokens", "kept")
 _LENGTHS = [1 << power for power in range(10, 21)]
 
 
@@ -34,42 +34,33 @@ def explore_roofline(
     """
     if kept is None and trace is not None:
         kept = sweeps.sweep(check_trace(trace), Config.preset(preset), progress=False).kept.mean()
-    return RooflineExplorer(model, card, preset, batch, tokens, 0.05 if kept is None else kept)
+    cards: list[Any] = [(f"{name}, {rate:,} GB/s", name) for name, rate in roofline.CARDS.items()]
+    if not isinstance(card, str):
+        cards.append((f"{check_number('card', card, 1e-3, 1e9):,.0f} GB/s", float(card)))
+    batches = {1, 2, 4, 8, 16, 32, 64, check_integer("batch", batch, low=1)}
+    lengths = sorted({*_LENGTHS, check_integer("tokens", tokens, low=1)})
+    kept = check_number("kept", 0.05 if kept is None else kept, 0, 1)
+    controls = {
+        "model": parts.choice("model", roofline.MODELS, model),
+        "card": parts.choice("card", cards, card),
+        "preset": parts.preset_choice(preset),
+        "batch": parts.choice("batch", sorted(batches), batch),
+        "tokens": parts.choice("tokens", [(f"{n:,}", n) for n in lengths], tokens),
+        "kept": Knob("kept", kept, 0, 1, 0.005, percent=True),
+    }
+    return RooflineExplorer(controls)
 
 
-class RooflineExplorer(Explorer):
+class RooflineExplorer(DrawnExplorer):
     """Made by `explore_roofline`, whose keywords are its controls."""
 
     _maker = "explore_roofline"
 
-    def __init__(
-        self, model: str, card: str | float, preset: str, batch: int, tokens: int, kept: float
-    ) -> None:
-        super().__init__((6.6, 3.0), None)
-        cards: list[Any] = [
-            (f"{name}, {rate:,} GB/s", name) for name, rate in roofline.CARDS.items()
-        ]
-        if not isinstance(card, str):
-            cards.append((f"{check_number('card', card, 1e-3, 1e9):,.0f} GB/s", float(card)))
-        self.model, self.card = (
-            parts.choice("model", roofline.MODELS, model),
-            parts.choice("card", cards, card),
-        )
-        self.preset = parts.preset_choice(preset)
-        batches = {1, 2, 4, 8, 16, 32, 64, check_integer("batch", batch, low=1)}
-        self.batch = parts.choice("batch", sorted(batches), batch)
-        lengths = sorted({*_LENGTHS, check_integer("tokens", tokens, low=1)})
-        self.tokens = parts.choice("tokens", [(f"{n:,}", n) for n in lengths], tokens)
-        limits: Any = {"min": 0, "max": 1, "step": 0.005, "readout_format": ".1%"}
-        self.kept = parts.slider(
-            ipywidgets.FloatSlider, "kept", check_number("kept", kept, 0, 1), **limits
-        )
-        self._numbers = ipywidgets.HTML()
+    def __init__(self, controls: Mapping[str, Any]) -> None:
+        super().__init__((6.6, 3.0), None, controls)
         with self.figure.styled():
             self._ax = self.figure.add_axes((0.095, 0.145, 0.88, 0.76))
-        controls = [getattr(self, name) for name in _CONTROLS]
-        rows = [parts.row(*controls[:5]), self.kept, parts.row(self._image, self._numbers)]
-        self._start(controls, rows)
+        self._start([*self._control_rows(), self._picture_row()])
 
     def table(self) -> pd.DataFrame:
         # Whole pages only: lengths with different tails would make the lines zigzag.
@@ -78,14 +69,10 @@ class RooflineExplorer(Explorer):
         rows = [{"tokens": n, **self._predict(n)._asdict()} for n in lengths]
         return pd.DataFrame(rows).assign(source="modelled")
 
-    def _arguments(self) -> dict[str, Any]:
-        return parts.values(self, *_CONTROLS)
-
     def _predict(self, tokens: int) -> roofline.Prediction:
-        chosen: Any = parts.values(self, "kept", "batch") | {
-            "config": Config.preset(self.preset.value)
-        }
-        return roofline.predict(self.model.value, self.card.value, tokens=tokens, **chosen)
+        now = self._now
+        options = {"kept": now.kept, "batch": now.batch, "config": Config.preset(now.preset)}
+        return roofline.predict(now.model, now.card, tokens=tokens, **options)
 
     def _draw(self) -> None:
         self._ax.clear()

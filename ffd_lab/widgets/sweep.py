@@ -1,30 +1,32 @@
-"""The sweep builder."""
+"""The sweep builder. js/fronts.js draws its curves."""
 
-import sys
-import warnings
-from collections.abc import Sequence
-from threading import Event, Thread
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import anywidget
 import ipywidgets
 import numpy as np
 import pandas as pd
+import traitlets
 
-from ffd_lab import methods as rules
-from ffd_lab import plots, sweeps
+from ffd_lab import methods as registry
+from ffd_lab import plots
 from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.methods import Method
 from ffd_lab.methods.grid import as_list, families
-from ffd_lab.methods.identity import digest
-from ffd_lab.methods.spelling import spell
-from ffd_lab.plots.style import INK, label_axes
+from ffd_lab.plots.lines import LOGARITHMIC, with_variant
+from ffd_lab.plots.style import INK, in_order, label_axes, styles_of
+from ffd_lab.sweeps.rows import figures_in
+from ffd_lab.tables.columns import label as label_of_column
 from ffd_lab.traces import Trace
-from ffd_lab.widgets import parts
-from ffd_lab.widgets.base import Explorer
-from ffd_lab.widgets.parts import html_text
+from ffd_lab.widgets import browser, parts, rules
+from ffd_lab.widgets.blocks import BlockExplorer, explore
+from ffd_lab.widgets.export import Code
+from ffd_lab.widgets.knob import Knob
+from ffd_lab.widgets.live import LiveExplorer
+from ffd_lab.widgets.sweep_job import Listener, SweepJob
 
-_RANGES = {"delta": (0, 20, 0.5), "budget": (0.01, 1, 0.01), "p": (0.3, 0.999, 0.001)}
-_SHOWN = ["kept", "traffic", "mass", "error", "error_p95"]
+_AXES = {"x": "traffic", "y": "error"}
 
 
 def explore_sweep(
@@ -37,280 +39,249 @@ def explore_sweep(
     points: int = 10,
     pinned: Sequence[str] = (),
     results: pd.DataFrame | None = None,
+    x: str = "traffic",
+    y: str = "error",
+    hidden: Sequence[str] = (),
 ) -> "SweepExplorer":
     """Build sweeps and watch their fronts grow. Every registered rule is on offer.
 
     Args:
         methods: What to run at once: names, or anything else that `methods.get` takes.
         delta, budget, p: The range of each kind of knob, which `points` values divide.
-        pinned: Points to compare, as the list of them has it: "centered delta=5".
+        pinned: Points to compare, as their tooltips name them: "centered delta=5".
         results: A sweep's table to start from.
+        x, y: The columns on the axes.
+        hidden: Curves to leave out, as the legend names them.
     """
-    ranges = {"delta": delta, "budget": budget, "p": p}
-    return SweepExplorer(parts.trace_or_example(trace), methods, ranges, points, pinned, results)
+    trace, points = parts.trace_or_example(trace), check_integer("points", points, 2, 200)
+    given = [registry.get(rule) for rule in as_list("methods", methods)] if methods else []
+    offered, chosen = rules.on_offer(trace, given), [rules.label_of(rule) for rule in given]
+    sizes = [("usual", 0), *((str(n), n) for n in (1, 4, 16, 64, 128))]
+    controls = {
+        "methods": ipywidgets.SelectMultiple(
+            options=list(offered), value=chosen, rows=7, layout={"width": "170px"}
+        ),
+        "delta": _range("delta", delta, 0, 20, 0.5),
+        "budget": _range("budget", budget, 0.01, 1, 0.01),
+        "p": _range("p", p, 0.3, 0.999, 0.001),
+        "points": parts.counter("points", points, 2, max(40, points), 480),
+        "bits": parts.choice("bits", [("usual", 0), ("1", 1), ("2", 2), ("4", 4)], 0),
+        "block_size": parts.choice("block", sizes, 0),
+    }
+    explorer = SweepExplorer(trace, offered, controls, results)
+    if given:
+        explorer.run()
+    explorer.show(x=x, y=y, hidden=hidden)
+    for point in pinned:
+        explorer.pin(point)
+    return explorer
 
 
-class SweepExplorer(Explorer):
+class _Fronts(anywidget.AnyWidget):
+    _esm, _css = browser.script("fronts-widget.js"), browser.style()
+    data, state = (traitlets.Dict().tag(sync=True) for _ in range(2))
+
+
+class SweepExplorer(LiveExplorer):
     """Made by `explore_sweep`. Its controls are `methods`, `delta`, `budget`, `p`, `points`, `bits`
-    and `block_size`, which take effect at `run`. Runs add up until `clear`."""
+    and `block_size`, which take effect at `run`. Runs add up until `clear`.
+
+    Attributes:
+        worst: What `open_worst` last opened.
+    """
 
     _maker = "explore_sweep"
-    _trace: Trace
 
     def __init__(
         self,
         trace: Trace,
-        methods: Any,
-        ranges: dict[str, tuple[float, float]],
-        points: int,
-        pinned: Sequence[str],
+        offered: dict[str, Method],
+        controls: Mapping[str, Any],
         results: pd.DataFrame | None,
     ) -> None:
         super().__init__((8.6, 3.5), trace)
-        given = [rules.get(x) for x in as_list("methods", methods)] if methods else []
-        registered = [rules.get(name) for name in rules.names()]
-        usable = [rule for rule in registered if trace.has_history or not rule.needs_history]
-        self._offered = {_label(rule): rule for rule in (*usable, *given)}
-        self.methods = ipywidgets.SelectMultiple(
-            options=list(self._offered),
-            value=[_label(rule) for rule in given],
-            rows=7,
-            layout={"width": "170px"},
-        )
-        self.delta, self.budget, self.p = (_range(name, span) for name, span in ranges.items())
-        points = check_integer("points", points, 2, 200)
-        self.points = parts.slider(
-            ipywidgets.IntSlider, "points", points, 480, min=2, max=max(40, points)
-        )
-        self.bits = parts.choice("bits", [("usual", 0), ("1", 1), ("2", 2), ("4", 4)], 0)
-        sizes = [("usual", 0), *((str(n), n) for n in (1, 4, 16, 64, 128))]
-        self.block_size = parts.choice("block", sizes, 0)
+        self._declare(controls)
+        self.worst: BlockExplorer | None = None
+        self._offered, self._below = offered, ipywidgets.VBox()
         self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "160px"})
-        self._point = ipywidgets.Dropdown(layout={"width": "330px"})
-        self._status, self._pins = ipywidgets.HTML(), ipywidgets.HTML()
-        self._stopping, self._cleared = Event(), False
-        self._thread: Thread | None = None
-        self._points = None if results is None else _labelled(sweeps.summary(results))
-        self._pinned: list[str] = []
-        self._repeatable = results is None  # whether names alone can run all of it again
-        with self.figure.styled():
-            self._ax = self.figure.add_axes((0.08, 0.13, 0.6, 0.85))
-        self._start([], self._rows())
-        if given:
-            self.run()
-        for label in pinned:
-            self.pin(label)
+        self._status = ipywidgets.HTML()
+        self._job = SweepJob(trace, results, Listener(self._redraw, self._progress, self._complain))
+        self._view = _Fronts(state=_AXES | {"hidden": [], "pinned": []})
+        actions = {"Run": self._press_run, "Stop": self.stop, "Clear": self.clear}
+        buttons = [parts.button(text, self._guarded(action)) for text, action in actions.items()]
+        menu, *sliders, bits, size = controls.values()
+        running = parts.row(bits, size, *buttons, self._bar, self._status)
+        rows = [parts.row(menu, ipywidgets.VBox(sliders)), running, self._view]
+        self._start(rows, self._page_button(), follow=False)
+        self.children = [*self.children, self._below]
+        self._view.observe(lambda _: self._redraw(), "state")
+        self._view.on_msg(lambda _, asked, __: self._guarded(self.open_worst)(point=asked["open"]))
 
     def run(self, wait: bool = True) -> None:
         """Sweep the chosen methods. Without `wait` that goes on in the background, until `stop`."""
-        if self._is_running():
-            raise ValueError("a sweep is running: stop it first")
-        plan = self._plan()
-        self._stopping.clear()
-        self._cleared = False
-        if wait:
-            self._work(plan)
-        else:
-            self._thread = Thread(target=self._guarded(lambda: self._work(plan)), daemon=True)
-            self._thread.start()
+        if not self._job.is_running:
+            self._job.drop_edited()
+        self._job.run(self._plan(), wait)
 
     def stop(self) -> None:
         """End the sweep after the layer at hand. Finished methods stay."""
-        self._stopping.set()
-
-    def pin(self, point: str) -> None:
-        """Mark a point and list its figures. Pinning it again takes it off."""
-        self.table()  # says so if there is nothing to pin
-        check_choice("point", point, list(self._point.options))
-        self._pinned = [x for x in (*self._pinned, point) if x != point or x not in self._pinned]
-        self._redraw()
+        self._job.stop()
 
     def clear(self) -> None:
         """Forget all results, and end a sweep that is running."""
-        self.stop()
-        with self._lock:
-            self._status.value, self._bar.value, self._cleared = "", 0, True
-            self._points, self._pinned, self._repeatable = None, [], True
-            self._redraw()
+        self._job.clear()
+
+    def pin(self, point: str) -> None:
+        """Mark a point and list its figures. Pinning it again takes it off."""
+        pinned = self._view.state["pinned"]
+        check_choice("point", point, list(self._points().index))
+        changed = [x for x in (*pinned, point) if x != point or x not in pinned]
+        self._view.state = self._view.state | {"pinned": changed}
+
+    def show(
+        self, *, x: str | None = None, y: str | None = None, hidden: Sequence[str] | None = None
+    ) -> None:
+        """Choose the columns on the axes, and the curves to leave out."""
+        state, data = dict(self._view.state), self._view.data
+        for axis, name in (("x", x), ("y", y)):
+            state[axis] = check_choice(axis, name or state[axis], list(data["metrics"]))
+        if hidden is not None:
+            names = [hidden] if isinstance(hidden, str) else hidden
+            state["hidden"] = [check_choice("hidden", n, list(data["curves"])) for n in names]
+        self._view.state = state
+
+    def open_worst(self, point: str) -> None:
+        """Show the head and step of a point's largest error below, in the linked view."""
+        check_choice("point", point, list(self._points().index))
+        if rules.as_it_is_now(rule := self._job.rule_of(point)) is not rule:
+            raise ValueError(f"{rule.name} has been edited since this point: press Run")
+        self.worst = explore(self._trace, method=rule, **self._job.worst_head(point))
+        title = ipywidgets.HTML(f"<b>The worst head of {parts.html_text(point)}</b>")
+        self._below.children = [title, self.worst]
 
     def table(self) -> pd.DataFrame:
-        if self._points is None:
+        return self._points().reset_index(drop=True)
+
+    def _points(self) -> pd.DataFrame:
+        if self._job.points is None:
             raise ValueError("there are no results yet: run a sweep")
-        return self._points.reset_index(drop=True)
-
-    def code(self, stem: str = "explorer") -> str:
-        """The sweeps behind the picture, as Python. A rule of your own must be registered first.
-
-        Results that were given, or that no name can run again, are read from `stem`.csv.
-        """
-        sweeps_of = [
-            f"    ffd.sweep(trace, {_spelled(str(name), str(variant))!r}, "
-            f"**{{{part.knob.iloc[0]!r}: {part.value.tolist()}}}),"
-            for (name, variant), part in self.table().groupby(["method", "variant"], sort=False)
-        ]
-        lines = super().code(stem).replace("results=None", "results=results").split("\n")
-        at = next(i for i, line in enumerate(lines) if line.startswith("explorer = "))
-        if not self._repeatable:
-            return "\n".join(
-                [*lines[:at], f"results = ffd.tables.read({stem + '.csv'!r})", *lines[at:]]
-            )
-        lines[at:at] = ["results = pd.concat([", *sweeps_of, "], ignore_index=True)"]
-        return "\n".join(["import pandas as pd", "", *lines])
+        return self._job.points
 
     def _arguments(self) -> dict[str, Any]:
-        return {"methods": (), "pinned": self._pinned, "results": None}
+        """The sweeps behind the picture, or their results if no name can run them again."""
+        results: Any = self.table()
+        if calls := self._job.calls():
+            lines = ["pd.concat([", *(f"    {call}," for call in calls), "], ignore_index=True)"]
+            results = Code("\n".join(lines))
+        return {"methods": (), "results": results} | self._view.state
 
-    def _rows(self) -> list[Any]:
-        actions = {"Run": self._press_run, "Stop": self.stop, "Clear": self.clear}
-        buttons = [parts.button(text, self._guarded(action)) for text, action in actions.items()]
-        pin = parts.button("Pin or unpin", self._guarded(lambda: self.pin(self._point.value)))
-        ranges = ipywidgets.VBox([self.delta, self.budget, self.p, self.points])
-        running = parts.row(self.bits, self.block_size, *buttons, self._bar, self._status)
-        pinning = parts.row(self._point, pin)
-        return [parts.row(self.methods, ranges), running, self._image, pinning, self._pins]
+    def _site_recipe(self) -> dict[str, Any] | None:
+        return {"saved": self._saved()}
 
-    def _is_running(self) -> bool:
-        return bool(self._thread and self._thread.is_alive())
+    def _saved(self) -> dict[str, Any]:
+        return {"data": self._view.data, "state": self._view.state}
+
+    def _title(self) -> str:
+        return f"Rules compared on {parts.source_of(self._trace)}"
+
+    def _fragment(self, **choices: Any) -> str:
+        self._points()
+        if choices:
+            raise ValueError(f"a sweep's page holds all its points, and takes no {min(choices)}")
+        return browser.fragment("fronts-page.js", self._saved())
 
     def _press_run(self) -> None:
-        if self._thread and self._stopping.is_set():
-            self._thread.join()
-        if not self._is_running():  # the second click of a double click
+        if not self._job.is_running:  # the second click of a double click
             self.run(wait=False)
 
-    def _follow_edits(self) -> None:
-        """Take up each rule whose cell has been run again, and drop what its old code measured."""
-        for label, old in self._offered.items():
-            if (new := _as_it_is_now(old)) is not old:
-                self._offered[label] = new
-                if self._points is not None:
-                    rest = self._points[self._points.method != old.name]
-                    self._points = rest if len(rest) else None
-                    self._pinned = [x for x in self._pinned if x in rest.index]
-                    self._redraw()
+    def _progress(self, words: str, done: float) -> None:
+        self._status.value, self._bar.value = parts.html_text(words), done
 
     def _plan(self) -> list[tuple[Method, dict[str, Any]]]:
-        if not self.methods.value:
+        now, plan = self._now, []
+        if not now.methods:
             raise ValueError("choose at least one method")
-        self._follow_edits()
-        plan, count = [], self.points.value
-        delta, budget, p = parts.values(self, *_RANGES).values()
         spread = {
-            "delta": np.linspace(delta[0], delta[1], count).round(2),
-            "budget": np.geomspace(budget[0], budget[1], count).round(4),
-            "p": (1 - np.geomspace(1 - p[0], 1 - p[1], count)).round(4),
+            "delta": np.linspace(*now.delta, now.points).round(2),
+            "budget": np.geomspace(*now.budget, now.points).round(4),
+            "p": (1 - np.geomspace(1 - now.p[0], 1 - now.p[1], now.points)).round(4),
         }
-        for rule in (self._offered[name] for name in self.methods.value):
-            chosen = parts.values(self, "bits", "block_size")
+        for name in now.methods:
+            rule = self._offered[name] = rules.as_it_is_now(self._offered[name])
+            chosen = {"bits": now.bits, "block_size": now.block_size}
             grid = {name: x for name, x in chosen.items() if x and name in rule.settings()}
             grid[rule.knob] = spread.get(rule.knob, rule.usual_values())
             families(rule, grid)  # refuses what cannot work
-            self._repeatable &= _goes_by_name(rule)
             plan.append((rule, grid))
         return plan
 
-    def _work(self, plan: list[tuple[Method, dict[str, Any]]]) -> None:
-        self._bar.value = 0
-        try:
-            for i, (rule, grid) in enumerate(plan):
-                self._status.value, tables, layers = html_text(rule.name), [], self._trace.layers
-                batches = [layers] if rule.stateful else [[layer] for layer in layers]
-                for j, batch in enumerate(batches, start=1):
-                    if self._stopping.is_set():
-                        return
-                    options: Any = {"layers": batch, "jobs": 1, "progress": False} | grid
-                    with warnings.catch_warnings(record=True, action="always") as caught:
-                        tables.append(sweeps.sweep(self._trace, rule, **options))
-                    for warning in caught:
-                        self._complain(str(warning.message))
-                    self._bar.value = (i + j / len(batches)) / len(plan)
-                self._add(_labelled(sweeps.summary(pd.concat(tables, ignore_index=True))))
-        finally:
-            self._status.value = "Done." if self._bar.value == 1 else "Stopped."
-            if self._cleared:
-                self._status.value, self._bar.value = "", 0
+    def _update_browser(self) -> None:
+        data, state = _curves(self._job.points), self._view.state
+        labels = {point["label"] for point in data["points"]}
+        with self._view.hold_sync():
+            self._view.data = data
+            self._view.state = {
+                **{
+                    axis: state[axis] if state[axis] in data["metrics"] else _AXES[axis]
+                    for axis in _AXES
+                },
+                "hidden": [name for name in state["hidden"] if name in data["curves"]],
+                "pinned": [label for label in state["pinned"] if label in labels],
+            }
 
-    def _add(self, new: pd.DataFrame) -> None:
-        with self._lock:
-            if len(good := new[new.failure.isna()]) and not self._cleared:
-                both = pd.concat([self._points, good])
-                self._points = both[~both.index.duplicated(keep="last")]
-                self._redraw()
-        if len(failed := new.failure.dropna()):
-            self._complain(f"{len(failed)} points failed. {failed.index[0]}: {failed.iloc[0]}")
+    def _state_of_figure(self) -> Any:
+        return self._view.data, self._view.state
 
-    def _draw(self) -> None:
-        self._ax.clear()
-        labels = () if self._points is None else tuple(self._points.index)
-        if labels != tuple(self._point.options):
-            self._point.options = labels
-            self._point.value = labels[-1] if labels else None
-        self._pins.value = ""
-        if self._points is None:
-            label_axes(self._ax, "traffic (share of dense)", "output error")
+    def _paint(self) -> None:
+        self._figure.clear()
+        ax, state = self._figure.add_axes((0.08, 0.13, 0.6, 0.85)), self._view.state
+        x, y, points = state["x"], state["y"], self._job.points
+        if points is not None:
+            points = points[~with_variant(points).isin(state["hidden"])]
+        if points is None or points.empty:
+            label_axes(ax, label_of_column(x), label_of_column(y))
             return
-        plots.fronts(self._ax, self.table(), variants=True)
-        rows = [[f"<b>{name}</b>" for name in ("", "point", *_SHOWN)]]
-        for n, label in enumerate(self._pinned, start=1):
-            point: Any = self._points.loc[label]
-            (low, high), error = self._ax.get_ylim(), max(point.error, 1e-9)
-            self._ax.set_ylim(min(low, error / 1.4), max(high, error * 1.4))
-            ring: Any = {"markersize": 12, "fillstyle": "none", "color": INK}
-            self._ax.plot(point.traffic, point.error, "o", **ring)
-            self._ax.annotate(
-                str(n), (point.traffic, point.error), (7, 5), textcoords="offset points"
-            )
-            rows.append([str(n), html_text(label), *(f"{point[name]:.3f}" for name in _SHOWN)])
-        if self._pinned:
-            self._pins.value = parts.html_table(rows, right=range(2, 7))
+        if {"x": x, "y": y} == _AXES:
+            plots.fronts(ax, points.reset_index(drop=True), variants=True)
+        else:
+            plots.curves(ax, points.reset_index(drop=True), y, x)
+        for n, label in enumerate(state["pinned"], start=1):
+            if label in points.index:
+                at: Any = points[x][label], points[y][label]
+                if ax.get_yscale() == "log":
+                    (low, high), height = ax.get_ylim(), max(at[1], 1e-9)
+                    ax.set_ylim(min(low, height / 1.4), max(high, height * 1.4))
+                ax.plot(*at, "o", markersize=12, fillstyle="none", color=INK)
+                ax.annotate(str(n), at, (7, 5), textcoords="offset points")
 
 
-def _range(name: str, span: tuple[float, float]) -> Any:
-    low, high, step = _RANGES[name]
+def _curves(points: pd.DataFrame | None) -> dict[str, Any]:
+    """What js/fronts.js is given."""
+    rows, styles, names = [], {}, list(_AXES.values())
+    if points is not None:
+        points = points.assign(curve=with_variant(points)).sort_values("value", kind="stable")
+        names = [
+            name for name in figures_in(points) if np.isfinite(points[name].astype(float)).any()
+        ]
+        styles = styles_of(in_order(sorted(dict.fromkeys(points.curve), key=len)))
+        for label, point in points.iterrows():
+            known = {name: float(point[name]) for name in names if pd.notna(point[name])}
+            figures = {name: x for name, x in known.items() if np.isfinite(x)}
+            rows.append({"label": label, "curve": point.curve, "figures": figures})
+    return {
+        "points": rows,
+        "curves": {
+            name: {"color": style["color"], "dashed": style["linestyle"] != "-", "order": i}
+            for i, (name, style) in enumerate(styles.items())
+        },
+        "metrics": {
+            name: {"label": label_of_column(name), "log": name in LOGARITHMIC} for name in names
+        },
+    }
+
+
+def _range(name: str, span: tuple[float, float], low: float, high: float, step: float) -> Knob:
     if np.shape(span) != (2,):
         raise ValueError(f"{name} must be a pair (from, to), got {span!r}")
-    ends = sorted(check_number(name, x, low, high) for x in span)
-    limits: Any = {
-        "min": low,
-        "max": high,
-        "step": step,
-        "readout_format": f".{len(str(step)) - 2}f",
-    }
-    return parts.slider(
-        ipywidgets.FloatRangeSlider, name.replace("delta", "δ"), ends, 480, **limits
-    )
-
-
-def _labelled(points: pd.DataFrame) -> pd.DataFrame:
-    labels = [
-        f"{x.method} {x.variant} {x.knob}={x.value:g}".replace(" default ", " ")
-        for x in points.itertuples()
-    ]
-    return points.set_axis(labels)
-
-
-def _label(rule: Method) -> str:
-    return spell(rule.name, settings=rule.variant())
-
-
-def _as_it_is_now(rule: Method) -> Method:
-    """The rule under the latest definition of its class, with the settings that were changed."""
-    kind = type(rule)
-    latest: Any = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
-    if latest is None and rule.name in rules.names():
-        latest = type(rules.get(rule.name))
-    is_same = latest is kind or getattr(latest, "__qualname__", None) != kind.__qualname__
-    return rule if is_same else rules.get(latest).replace(**rule.variant())
-
-
-def _goes_by_name(rule: Method) -> bool:
-    try:
-        return digest(rules.get(_label(rule)).settings() | {rule.knob: 0}) == digest(
-            rule.settings() | {rule.knob: 0}
-        )
-    except ValueError:
-        return False
-
-
-def _spelled(name: str, variant: str) -> str:
-    return name if variant == "default" else ",".join([name, *variant.split()])
+    ends = [check_number(name, x, low, high) for x in span]
+    return Knob(name.replace("delta", "δ"), ends, low, high, step)
