@@ -19,8 +19,10 @@ def execute(path: Path) -> nbformat.NotebookNode:
     for cell in notebook.cells:
         for output in list(cell.get("outputs", [])):
             data = output.get("data", {})
-            if data.pop(WIDGET, None) and "image/png" not in data:  # a progress bar
+            if WIDGET in data:
                 cell.outputs.remove(output)
+            elif "ffd_lab" in output.get("metadata", {}):
+                del data["text/html"]  # the same picture again
     return notebook
 
 

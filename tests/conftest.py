@@ -2,6 +2,7 @@ import os
 import runpy
 from importlib.util import find_spec
 
+import browsing
 import pytest
 
 import ffd_lab as ffd
@@ -19,7 +20,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         uses = {*item.fixturenames, parameters.get("kernel"), parameters.get("backend")}
-        if uses & {"real_model", "cluster", "interpreter", "gpu"}:
+        if uses & {"real_model", "browser", "cluster", "interpreter", "gpu"}:
             item.add_marker("slow")
         if not item.get_closest_marker("slow"):
             item.add_marker("quick")
@@ -105,3 +106,22 @@ def cluster():
         distributed.Client(local) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    pytest.importorskip("playwright")
+    if not browsing.CHROMIUM:
+        pytest.skip("needs Chromium on the PATH")
+    with browsing.chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    """One whose scripts, where they are the package's, may not fail."""
+    opened, errors = browser.new_page(viewport=browsing.LAPTOP), []
+    opened.on("pageerror", lambda error: errors.append(error.stack or ""))
+    yield opened
+    opened.close()
+    assert not [stack for stack in errors if "blob:" in stack or "file:" in stack]

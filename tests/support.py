@@ -1,8 +1,10 @@
 """Inputs and checks that several test files use."""
 
 import os
+import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,3 +122,43 @@ def small_trace(tokens=300, layers=2, steps=3, seed=0):
     history = {n: rng.random((steps, 2, tokens)) for n in q}
     positions = [tokens - 1 - 37 * step for step in reversed(range(steps))]
     return ffd.traces.from_arrays(q, k, v, positions=positions, history=history)
+
+
+def shown_by(page):
+    """The linked view's counts of blocks and its figures, by their names, as it writes them."""
+    keys = page.locator(".ffd-plot .ffd-key").all_text_contents()[:4]
+    rows = page.locator(".ffd-numbers tr").evaluate_all(
+        "rows => rows.map(row => [...row.cells].slice(0, 2).map(cell => cell.textContent))"
+    )
+    return dict([key[2:].rsplit(" ", 1) for key in keys] + rows)
+
+
+def expected_of(trace, rule, layer, head, step):
+    """`shown_by` as numbers, with how far each may lie from what is written."""
+    found, at = trace.explain(rule, layer, step), (0, head)
+    group = found.weights.shape[1] // found.kept.shape[1]
+    reads, attended, own = found._reads[head // group], found.attended[at], found.chosen[at]
+    wrong, kept = found.wrongly_skipped[at].sum(), (attended & own).sum()
+    blocks = -(-found.weights.shape[-1] // found.block_size)
+    return {
+        # The reference has no blocks in the tail, whose fate the others give.
+        "skipped": (len(attended) - attended.sum() - wrong, 0),
+        "wrongly skipped": (wrong, 0),
+        "kept": (kept + (blocks - len(attended)) / 2, (blocks - len(attended)) / 2),
+        "share of dense": (100 * reads.traffic, 0.051),
+        "weight kept": (100 * (1 - found.skipped_mass[at]), 0.06),
+        "output error": (found.error[at], 0.00051 + 2e-4 * found.error[at]),
+    }
+
+
+def wait_for_view(page, *place):
+    """Until the linked view shows what `trace.explain` gives for a rule, layer, head and step."""
+    expected, deadline = expected_of(*place), time.monotonic() + 90
+    while True:
+        shown = {k: re.sub("[,%]", "", x) for k, x in shown_by(page).items() if x not in ("", "–")}
+        if all(
+            k in shown and abs(float(shown[k]) - x) <= room for k, (x, room) in expected.items()
+        ):
+            return
+        assert time.monotonic() < deadline, (shown, expected)
+        page.wait_for_timeout(50)

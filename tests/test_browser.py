@@ -1,87 +1,51 @@
 """The explorers as users meet them: in JupyterLab, in a real browser."""
 
-import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
 
+import numpy as np
 import pytest
+from browsing import LAPTOP, command, end_kernels, grab_line, jupyter_lab, run_cell
+from support import shown_by, wait_for_view
 
 import ffd_lab as ffd
 
-nbformat = pytest.importorskip("nbformat")
 playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = (
-    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-)
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH"),
-]
+RULE = """
+from dataclasses import dataclass
+from ffd_lab.methods import Method, Scan, register, top
+@register
+@dataclass
+class Mine(Method):
+    budget: float = 0.1
+    def scan(self, head): return Scan(head.exact[0], nbytes={} * head.k.size)
+    def select(self, head, scan): return top(scan.scores[0], self.budget)
+"""
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """A folder, and the address of a server of its own there."""
-    tmp_path = tmp_path_factory.mktemp("lab")
-    private = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "RUNTIME")}
-    private["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
-    command += [
-        "--expose-app-in-browser",
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-    ]
-    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | private) as server:
-        try:
-            # The page that opens a browser is written once the server listens.
-            while not list(tmp_path.glob("RUNTIME/jpserver-*-open.html")):
-                assert server.poll() is None
-                time.sleep(0.2)
-            info = json.loads(next(tmp_path.glob("RUNTIME/jpserver-*.json")).read_text())
-            yield tmp_path, f"{info['url']}lab/tree/{{}}?reset&token={info['token']}"
-        finally:
-            server.terminate()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as open_notebook:
+        yield open_notebook
 
 
 @pytest.fixture
-def run(lab, browser, request):
+def run(lab, page, request):
     """Run the first cell of a new notebook, on a laptop's screen. Gives the page."""
-    page, (folder, address) = browser.new_page(viewport={"width": 1366, "height": 860}), lab
-    page.set_default_timeout(180_000)
+    name = re.sub(r"\W", "_", request.node.name) + ".ipynb"
 
-    def run_cell(source, *later):
-        name = re.sub(r"\W", "_", request.node.name) + ".ipynb"
-        cells = list(map(nbformat.v4.new_code_cell, [f"import ffd_lab as ffd; {source}", *later]))
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / name)
-        page.goto(address.format(name))
-        page.get_by_text("| Idle").wait_for()
-        page.locator(".jp-Cell .jp-InputArea-editor").first.click()
-        page.keyboard.press("Control+Enter")
-        page.locator("img.widget-image").first.wait_for()
+    def run_first(source, *later):
+        lab(page, name, f"import ffd_lab as ffd; {source}", *later)
+        run_cell(page, 0)
+        page.get_by_role("button", name="Export").wait_for()
         return page
 
-    yield run_cell
-    if shots := os.environ.get("FFD_LAB_SCREENSHOTS"):  # a folder, to look at both themes
-        for theme in ("Dark", "Light"):
-            change = f"'apputils:change-theme', {{theme: 'JupyterLab {theme}'}}"
-            page.evaluate(f"jupyterapp.commands.execute({change}).then(() => 0)")
-            page.wait_for_timeout(3000)
-            page.screenshot(path=f"{shots}/{request.node.name}-{theme}.png")
-    page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll().then(() => 0)")
-    page.close()
+    run_first.name = name
+    yield run_first
+    end_kernels(page)
 
 
 def picture(page):
@@ -102,45 +66,150 @@ def press(page, label):
     page.locator(".jupyter-widgets").get_by_role("button", name=label, exact=True).first.click()
 
 
-@pytest.mark.parametrize(
-    ("maker", "control", "start"),
-    [
-        ("explore", "delta", {"layer": 18, "head": 7, "step": 2}),
-        ("explore_quantization", "channel", {}),
-        ("explore_heads", "delta", {}),
-        ("explore_kernel", "delta", {"visit": 6}),
-        ("explore_roofline", "kept", {}),
-    ],
-    ids=["blocks", "quantization", "heads", "kernel", "roofline"],
-)
-def test_a_fast_drag_ends_on_the_right_picture(run, maker, control, start):
-    page = run(f"ffd.widgets.{maker}(**{start})")
-    before, slider = picture(page), page.locator(".widget-slider").first
-    track = slider.locator(".noUi-base, .ui-slider").bounding_box()  # ipywidgets 8, or 7
-    slider.locator(".noUi-handle, .ui-slider-handle").hover()
-    page.mouse.down()
-    for share in (0.9, 0.1, 0.6):
-        page.mouse.move(track["x"] + share * track["width"], track["y"], steps=15)
-    page.mouse.up()
-    readout = slider.locator(".widget-readout").inner_text()
-    value = round(float(readout[:-1]) / 100, 3) if "%" in readout else json.loads(readout)
-    expected = bytes(getattr(ffd.widgets, maker)(**start, **{control: value})._image.value)
-    assert expected != before
-    wait_until(lambda: picture(page) == expected)
+def python_of(page):
     press(page, "Export")
     with page.expect_download() as download:
         page.get_by_role("link", name="Python", exact=True).click()
-    assert f"{control}={value}" in download.value.path().read_text()
+    return download.value.path().read_text()
 
 
-def test_building_and_stopping_a_sweep(run):
-    page = run("ffd.widgets.explore_sweep(methods='centered', points=4)")
-    before, methods = picture(page), page.locator("select[multiple]")
+def type_into(box, text):
+    box.fill(text)
+    box.press("Enter")
+
+
+def test_the_linked_view_and_python_follow_each_other(run, example):
+    page = run(
+        "view = ffd.widgets.explore(layer=18, head=7, step=2, delta=3.33); view",
+        "view.layer.value, view.delta.value = 10, 6.25",
+    )
+    wait_for_view(page, example, "centered:3.33", 18, 7, 2)
+    knob, text = (page.locator(x).first.bounding_box() for x in ("[type=range]", ".ffd-passage"))
+    assert knob["y"] > 100
+    assert text["y"] + text["height"] < LAPTOP["height"] - 30
+    assert "delta=3.33," in python_of(page)
+    page.get_by_label("rule", exact=True).select_option("quest-ends")
+    page.get_by_label("head", exact=True).select_option("1")
+    wait_for_view(page, example, "quest-ends:0.1", 18, 1, 2)
+    type_into(box := page.get_by_label("budget as a number"), "12.3%")
+    wait_for_view(page, example, "quest-ends:0.123", 18, 1, 2)
+    type_into(box, "7")
+    page.get_by_text("budget must be from 0 to 1").wait_for()
+    wait_for_view(page, example, "quest-ends:0.123", 18, 1, 2)
+    page.get_by_label("rule", exact=True).select_option("lean")
+    page.get_by_label("δ as a number").wait_for()
+    run_cell(page, 1)
+    wait_for_view(page, example, "lean:6.25", 10, 1, 2)
+    page.locator(".ffd-heads").first.scroll_into_view_if_needed()
+    press(page, "Worst")
+    rows = ffd.sweep(example, "lean:6.25", by=["head", "step"])
+    layer, head = rows.groupby(["layer", "head"]).error.mean().idxmax()
+    step = rows.query("layer == @layer and head == @head").error.argmax()
+    wait_for_view(page, example, "lean:6.25", layer, head, step)
+
+
+def test_without_a_kernel_a_drag_works_and_a_reopened_notebook_has_its_picture(run, lab, example):
+    page = run("ffd.widgets.explore(layer=18, head=7, step=2)")
+    wait_for_view(page, example, "centered:5", 18, 7, 2)
+    note = page.get_by_text("Run the cell to explore it.")
+    note.wait_for(state="attached")
+    assert not note.is_visible()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    end_kernels(page)
+    x, y = grab_line(page)
+    page.mouse.move(x, y + 20, steps=5)
+    page.mouse.up()
+    assert (delta := float(page.get_by_label("δ as a number").input_value())) > 6
+    wait_for_view(page, example, f"centered:{delta}", 18, 7, 2)
+    lab(page, run.name)
+    note.wait_for()
+    page.get_by_alt_text("explore").wait_for()
+
+
+def test_the_theme_and_the_button_that_saves_a_page(run, example, tmp_path):
+    page = run("ffd.widgets.explore(layer=10, head=3)", "ffd.widgets.explore_roofline()")
+    page.get_by_label("with").select_option("this layer")
+    press(page, "Save as a page")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the page").click()
+    download.value.save_as(saved := tmp_path / "view.html")
+    run_cell(page, 1)
+    page.locator("img.widget-image").wait_for()
+    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    page.locator(".ffd-linked.ffd-dark").wait_for(state="attached")
+    assert "invert" in page.locator("img.widget-image").evaluate("x => getComputedStyle(x).filter")
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    end_kernels(page)
+    page.goto(saved.as_uri())
+    wait_for_view(page, example, "centered:5", 10, 3, 7)
+    assert page.get_by_label("layer", exact=True).inner_text() == "10"
+
+
+def test_the_python_of_an_own_file_and_rule_runs_in_a_new_kernel(run, example, tmp_path):
+    q, k, v, _ = example.layer(18)
+    np.savez(arrays := tmp_path / "mine.npz", q=q, k=k[:, :700], v=v[:, :700])
+    page = run(
+        f"pass{RULE.format(1)}trace = ffd.traces.from_file({str(arrays)!r}, steps=2)\n"
+        "ffd.widgets.explore(trace, method=Mine, budget=0.25)"
+    )
+    page.locator("canvas[data-line]").wait_for()
+    script = python_of(page) + "print(f'{explorer.explanation.error[0, 0]:.3f}')"
+    ran = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.stdout.strip() == shown_by(page)["output error"], ran.stderr
+    assert (tmp_path / "explore.pdf").exists()
+
+
+def test_typing_a_share_into_the_roofline(run):
+    page = run("ffd.widgets.explore_roofline(kept=0.0123)")
+    box = page.get_by_label("kept as a number")
+    assert (box.input_value(), "kept=0.0123," in python_of(page)) == ("1.23", True)
+    for typed, kept in (("10%", 0.1), ("20", 0.2), (" 2,5 % ", 0.025)):
+        type_into(box, typed)
+        expected = ffd.widgets.explore_roofline(kept=kept)._png()
+        wait_until(lambda: picture(page) == expected)  # noqa: B023
+    for typed, complaint in (("120", "from 0 to 100%"), ("a tenth", "is not a number")):
+        type_into(box, typed)
+        page.get_by_text(complaint).wait_for()
+    assert (box.input_value(), "kept=0.025," in python_of(page)) == ("2.5", True)
+
+
+def test_a_drawn_explorer_keeps_its_keywords_and_ends_a_fast_drag_rightly(run):
+    page = run("ffd.widgets.explore_kernel(delta=3.33, visit=6)")
+    assert "delta=3.33," in python_of(page)
+    track = page.locator("[type=range]").bounding_box()
+    page.mouse.move(track["x"] + 20, track["y"] + 8)
+    page.mouse.down()
+    for share in (0.9, 0.1, 0.6):
+        page.mouse.move(track["x"] + share * track["width"], track["y"] + 8, steps=15)
+    page.mouse.up()
+    delta = float(page.get_by_label("δ as a number").input_value())
+    assert (delta, delta > 8) == (round(delta, 1), True)
+    expected = ffd.widgets.explore_kernel(delta=delta, visit=6)._png()
+    wait_until(lambda: picture(page) == expected)
+    assert f"delta={delta}," in python_of(page)
+
+
+def pin_last_point(page):
+    chart = page.locator(".ffd-front-chart canvas")
+    for key in ["ArrowRight"] * 5 + ["Enter"]:
+        chart.press(key)
+
+
+def test_building_and_stopping_a_sweep_and_opening_its_worst_head(run, example):
+    page = run("ffd.widgets.explore_sweep(methods=(), points=3, budget=(0.033, 0.125))")
+    methods = page.locator("select[multiple]")
     methods.select_option(label="quest")
     press(page, "Run")
-    wait_until(lambda: picture(page) not in (before, None))
-    press(page, "Pin or unpin")
-    page.get_by_role("cell", name="quest budget=0.8").wait_for()
+    page.get_by_text("Done.").wait_for()
+    assert "budget=[0.033, 0.0642, 0.125]" in python_of(page)
+    pin_last_point(page)
+    press(page, "Open its worst head")
+    rows = ffd.sweep(example, "quest:0.125", by=["head", "step"])
+    worst = rows.loc[rows.error.idxmax(), ["layer", "head", "step"]]
+    page.locator(".ffd-linked").scroll_into_view_if_needed()
+    wait_for_view(page, example, "quest:0.125", *worst)
     methods.select_option(index=list(range(15)))
     press(page, "Run")
     press(page, "Stop")
@@ -148,27 +217,16 @@ def test_building_and_stopping_a_sweep(run):
 
 
 def test_the_sweep_builder_runs_a_rule_as_it_is_now(run):
-    rule = """
-from dataclasses import dataclass
-from ffd_lab.methods import Method, Scan, register, top
-@register
-@dataclass
-class Mine(Method):
-    budget: float = 0.1
-    def scan(self, head): return Scan(head.exact[0], nbytes={} * head.k.size)
-    def select(self, head, scan): return top(scan.scores[0], self.budget)
-"""
     explorer = "ffd.widgets.explore_sweep(methods=Mine, budget=(0.1, 0.2), points=2)"
-    page = run(f"pass{rule.format(0)}{explorer}", rule.format(1) + "print('edited', 1 + 1)")
+    page = run(f"pass{RULE.format(0)}{explorer}", RULE.format(1) + "print('edited', 1 + 1)")
     page.get_by_text("Done.").wait_for()
-    page.evaluate("jupyterapp.commands.execute('notebook:move-cursor-down').then(() => 0)")
-    page.evaluate("jupyterapp.commands.execute('notebook:run-cell').then(() => 0)")
+    run_cell(page, 1)
     page.get_by_text("edited 2").wait_for()
     press(page, "Clear")
     page.get_by_text("Done.").wait_for(state="hidden")
     page.locator(".jupyter-widgets").get_by_role("button", name="Run", exact=True).dblclick()
     page.get_by_text("Done.").wait_for()
-    press(page, "Pin or unpin")
+    pin_last_point(page)
     page.get_by_role("cell", name="0.450").wait_for()  # a fifth kept, and a quarter for the scan
     assert not page.get_by_text("Not updated").count()
 

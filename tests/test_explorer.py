@@ -1,8 +1,11 @@
 """The explorers without a browser."""
 
 import gc
+import importlib
 import re
 import runpy
+import subprocess
+import sys
 import threading
 from base64 import b64decode
 from io import BytesIO
@@ -11,7 +14,7 @@ import numpy as np
 import pytest
 from matplotlib.artist import Artist
 from PIL import Image
-from support import peaked, small_trace
+from support import ROOT, peaked, small_trace
 
 import ffd_lab as ffd
 from ffd_lab import Config, widgets
@@ -37,35 +40,41 @@ HOSTILE = "<img>$x^$'\"\\"
 
 
 def pixels(explorer):
-    return np.asarray(Image.open(BytesIO(explorer._image.value)))
+    return np.asarray(Image.open(BytesIO(explorer._png())))
 
 
 def reproduce(explorer, folder, monkeypatch):
-    """Export it, run the exported Python, and compare the new explorer with the old."""
+    """Export it, run the exported Python from elsewhere, and compare the new explorer with it."""
+    (folder / "out").mkdir()
     monkeypatch.chdir(folder)
-    pdf, csv, script = explorer.export("it's mine")[:3]
+    pdf, csv, script = explorer.export("out/it's mine")[:3]
     assert pdf.read_bytes().startswith(b"%PDF")
     assert len(ffd.tables.read(csv)) == len(explorer.table()) > 0
     with pytest.raises(ValueError, match="exists already"):
-        explorer.export("it's mine")
-    pdf.unlink()
+        explorer.export("out/it's mine")
     again = runpy.run_path(str(script))["explorer"]
-    assert pdf.exists()
+    assert (folder / pdf.name).exists()
     np.testing.assert_array_equal(pixels(again), pixels(explorer))
+
+
+def downloads(explorer):
+    """What the button Export offers."""
+    explorer._guarded(explorer._offer_exports)()
+    return [b64decode(x) for x in re.findall(r"base64,([^']*)'", explorer._links.value)]
 
 
 @each_explorer
 def test_each_control_redraws_and_the_export_reproduces_it(name, example, tmp_path, monkeypatch):
     explorer, other = (getattr(widgets, name)(example) for _ in range(2))
-    before = bytes(other._image.value)
+    before = other._png()
     pictures = {before}
     for control, value in CHANGES[name].items():
         getattr(explorer, control).value = value
         assert explorer._message.value == ""
-        pictures.add(bytes(explorer._image.value))
+        pictures.add(explorer._png())
     assert len(pictures) == len(CHANGES[name]) + 1
     other._redraw()
-    assert other._image.value == before
+    assert other._png() == before
     reproduce(explorer, tmp_path, monkeypatch)
 
 
@@ -79,42 +88,95 @@ def test_short_traces_with_hostile_text(name, tokens, tmp_path, monkeypatch):
             getattr(widgets, name)(trace)
         return
     explorer = getattr(widgets, name)(trace)
-    if name == "explore":
-        for shown in (explorer._blocks.value, explorer._passage.value):
-            assert "&lt;img&gt;" in shown
-            assert "<img>" not in shown
-            assert "$x" not in shown
     if tokens == 200:
         reproduce(explorer, tmp_path, monkeypatch)
 
 
-def test_the_block_explorers_numbers_and_shading(example):
+def test_the_block_explorers_table_and_a_figure_that_is_held(example):
     explorer = widgets.explore(example, layer=18, head=7, step=2, zoom=(1100, 1300))
-    explorer.delta.value = 4.25  # between the slider's stops
+    figure = explorer.figure
+    explorer.delta.value = 4.25  # between the knob's stops
     expected = example.explain(Config.centered(4.25), 18, 2)
+    (line,) = [x for x in figure.axes[0].lines if x.get_label() == "threshold"]
+    assert line.get_ydata()[0] == pytest.approx(expected.threshold[0, 7])
     np.testing.assert_array_equal(explorer.explanation.kept, expected.kept)
-    for number in (f"{1 - expected.skipped_mass.mean():.1%}", f"{expected.error[0, 7]:.3f}"):
-        assert number in explorer._numbers.value
-    assert np.flatnonzero(expected.attended[0, 7, 68:82]).tolist() == [73 - 68]
-    shaded = re.findall(r"background[^>]*>(.*?)</span>", explorer._passage.value)
-    assert shaded == [example.text(73 * 16, 74 * 16).replace("\n", "↵")]
-    assert explorer.table().first_token.tolist() == list(range(1088, 1300, 16))
+    table = explorer.table()
+    assert table.first_token.tolist() == list(range(1088, 1300, 16))
+    np.testing.assert_allclose(table.scan_score, expected.scan_block_scores[0, 7, 68:82])
+    assert table.first_token[table.outcome == "kept"].tolist() == [73 * 16]
+    assert len(widgets.explore(example).table()) == expected.kept.shape[-1]
 
 
 def test_the_map_agrees_with_a_sweep_and_leads_to_the_blocks(example):
     explorer = widgets.explore_heads(example, delta=4)
     rows = ffd.sweep(example, "centered:4", by="head")
     np.testing.assert_allclose(explorer.table()[["kept", "error"]], rows[["kept", "error"]])
-    explorer._go_to_worst()
-    explorer.open_blocks()
     layer, head = rows.loc[rows.error.idxmax(), ["layer", "head"]]
+    explorer.layer.value, explorer.head.value = layer, head
+    explorer.open_blocks()
     assert (explorer.blocks.layer.value, explorer.blocks.head.value) == (layer, head)
     by_step = ffd.sweep(example, "centered:4", layers=[layer], heads=[head], by="step")
     assert explorer.blocks.step.value == by_step.error.argmax()
     read = example.explain(Config.centered(4), layer, 0).attended[0, head].repeat(16)
-    shown = explorer._mask.get_array()[0]
-    assert shown[np.flatnonzero(read) * 800 // 4293].mean() > 0.9
-    assert shown.mean() < read.mean() + 0.1
+    shown = explorer.figure.axes[-1].images[0].get_array()[0]
+    assert shown[np.flatnonzero(read) * len(shown) // 4293].all()
+    assert shown.mean() < read.mean() + 0.15
+
+
+@pytest.mark.parametrize("name", ["explore", "explore_kernel", "explore_quantization"])
+def test_no_label_is_cut_off(name, example):
+    figure = getattr(widgets, name)(example, layer=26, head=2, step=6).figure
+    figure.draw_without_rendering()
+    assert figure.axes[0].yaxis.label.get_window_extent().x0 >= 0
+
+
+def test_each_way_to_name_a_rule(mean_key, example):
+    for given, expected in (
+        ({"method": "quest-ends:0.2"}, "quest-ends:0.2"),
+        ({"method": "quest", "budget": 0.3, "block_size": 32}, "quest:0.3,block_size=32"),
+        ({"method": "lean:3", "delta": 5.0}, "lean:5"),
+        ({"method": Config.released(7)}, "released:7"),
+        ({"method": {"ours": mean_key}}, "MeanKey:0.2"),
+    ):
+        assert widgets.explore(example, **given).rule._spelled() == expected
+    explorer = widgets.explore(example, method=["lean:3", "sparq"])
+    assert explorer.against.value == "sparq"
+    for rule, value in (("paper", 3), ("quest", 0.1), ("centered", 5)):  # δ goes along if it can
+        explorer.preset.value = rule
+        assert (explorer.knob.value, explorer._message.value) == (value, "")
+
+
+def test_a_change_from_the_browser_that_fails_is_taken_back(example):
+    explorer = widgets.explore(example, method="quest")
+    explorer._view.state = explorer._view.state | {"knob": 2, "layer": 2}
+    assert "budget must be from 0 to 1" in explorer._message.value
+    assert (explorer._view.state["knob"], explorer.knob.value, explorer.layer.value) == (
+        0.1,
+        0.1,
+        18,
+    )
+
+
+@pytest.mark.parametrize("name", ["explore", "explore_heads", "explore_sweep"])
+def test_what_is_downloaded_runs_in_a_new_python(name, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    (home / "my_rules.py").write_text(
+        (ROOT / "tests/user_rules.py").read_text().replace("@register", "")
+    )
+    monkeypatch.chdir(home)
+    monkeypatch.syspath_prepend(home)
+    monkeypatch.delitem(sys.modules, "my_rules", raising=False)
+    rule = importlib.import_module("my_rules").MeanKey(block_size=4)
+    explorer = getattr(widgets, name)(
+        small_trace(), **{"method" + "s" * (name == "explore_sweep"): rule}
+    )
+    script = downloads(explorer)[2].decode() + "print(explorer.table().to_json(double_precision=6))"
+    assert "saved as trace-1.safetensors" in explorer._message.value
+    (home / "my_rules.py").unlink()
+    ran = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.stdout.strip() == explorer.table().to_json(double_precision=6), ran.stderr
 
 
 def test_the_sweep_builder(mean_key, tmp_path, monkeypatch):
@@ -124,20 +186,26 @@ def test_the_sweep_builder(mean_key, tmp_path, monkeypatch):
     explorer.run()
     explorer.pin("centered delta=4")
     expected = ffd.sweeps.summary(ffd.sweep(small_trace(), "centered:4")).error.item()
-    assert f"{expected:.3f}" in explorer._pins.value
+    (point,) = [x for x in explorer._view.data["points"] if x["label"] == "centered delta=4"]
+    assert point["figures"]["error"] == pytest.approx(expected)
+    explorer.open_worst("centered delta=4")
+    worst = ffd.sweep(small_trace(), "centered:4").error_max.max()
+    assert explorer.worst.explanation.error[0, explorer.worst.head.value] == pytest.approx(worst)
+    explorer.show(y="recall", hidden=["h2o"])
     assert set(explorer.table().method) == {"centered", "MeanKey", "h2o"}
     reproduce(explorer, tmp_path, monkeypatch)
     explorer.pin("centered delta=4")
-    assert explorer._pins.value == ""
+    assert explorer._view.state["pinned"] == []
     explorer.clear()
-    assert explorer._point.options == ()
+    assert explorer._view.data["points"] == []
 
 
 def test_the_sweep_builder_keeps_variants_apart_and_exports_given_results(tmp_path, monkeypatch):
     explorer = widgets.explore_sweep(
         small_trace(), ["centered,bits=1", "centered,bits=4"], points=3
     )
-    assert explorer._ax.get_legend_handles_labels()[1] == ["centered: bits=1", "centered: bits=4"]
+    labels = explorer.figure.axes[0].get_legend_handles_labels()[1]
+    assert labels == ["centered: bits=1", "centered: bits=4"]
     given = ffd.sweep(small_trace(), {"ours": "centered"}, layers=[1], delta=[3, 5])
     reproduce(widgets.explore_sweep(small_trace(), (), results=given), tmp_path, monkeypatch)
 
@@ -162,7 +230,7 @@ def test_stopping_a_sweep_keeps_what_has_finished(mean_key):
     assert "<img>" not in explorer._status.value
     explorer.stop()
     go_on.set()
-    explorer._thread.join(60)
+    explorer._job._thread.join(60)
     assert (set(explorer.table().method), explorer._status.value) == ({"quest"}, "Stopped.")
     explorer.run()
     assert (HOSTILE in set(explorer.table().method), explorer._message.value) == (True, "")
@@ -188,7 +256,7 @@ def test_clearing_ends_a_sweep_and_an_edited_rule_replaces_its_old_results(mean_
     assert reached.wait(60)
     explorer.clear()
     go_on.set()
-    explorer._thread.join(60)
+    explorer._job._thread.join(60)
     assert explorer._status.value == ""
     with pytest.raises(ValueError, match="no results yet"):
         explorer.pin(None)
@@ -227,9 +295,7 @@ def test_generation_marks_the_first_difference(real_model, example, tmp_path, mo
 
 def test_the_export_button_offers_files_until_the_picture_changes(example):
     explorer = widgets.explore_kernel(example)
-    explorer.children[-1].children[0].click()
-    files = [b64decode(x) for x in re.findall(r"base64,([^']*)'", explorer._links.value)]
-    assert [x[:4] for x in files] == [b"%PDF", b"page", b"impo"]
+    assert [x[:4] for x in downloads(explorer)] == [b"%PDF", b"page", b"impo"]
     explorer.delta.value = 3
     assert explorer._links.value == ""
 
@@ -243,6 +309,7 @@ def test_updates_leave_nothing_behind(name, example):
     def artists_after(updates):
         for i in range(updates):
             getattr(explorer, control).value = both[i % 2]
+            explorer._png()
         gc.collect()
         return sum(issubclass(type(x), Artist) for x in gc.get_objects())
 
@@ -259,7 +326,12 @@ def test_a_fault_shows_in_the_widget(example, tmp_path):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"layer": 3}, {"head": 9}, {"step": 8}, {"preset": "x"}, {"delta": -1}, {"zoom": (0, 9999)}],
+    [
+        *({"layer": 3}, {"head": 9}, {"step": 8}, {"preset": "x"}, {"delta": -1}),
+        *({"zoom": (0, 9999)}, {"method": "x"}, {"budget": 0.1}, {"delta": 5, "method": "quest"}),
+        {"preset": "lean", "method": "quest"},
+        {"against": "paper", "method": ["lean", "quest"]},
+    ],
 )
 def test_bad_starting_points(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

@@ -11,6 +11,7 @@ import ffd_lab
 _COMMANDS = (
     "doctor",
     "notebooks",
+    "site",
     "capture",
     "convert",
     "sweep",

@@ -99,7 +99,6 @@ class BlockScores:
             lines = [self._exact, self._true_max, self._own]
         rows = [artist for pair in zip_longest(marks, lines) for artist in pair if artist]
         legend_above(ax, 4, handles=rows)
-        self.moving = [*self._marks.values(), self._threshold]  # what a new δ changes
 
     def show(
         self,

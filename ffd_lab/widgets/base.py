@@ -183,7 +183,7 @@ class Explorer(ipywidgets.VBox):
         data, about = self._repr_mimebundle_()
         del data[_WIDGET]
         data["text/html"] = (
-            f"<div class='{self._still}'><p>This is a saved picture. Run the cell to explore it.</p>"
+            f"<div class='{self._still}'><p>A saved picture. Run the cell to explore it.</p>"
             f"<img alt='{self._maker}' width='{about['image/png']['width']}' "
             f"src='data:image/png;base64,{data['image/png']}'></div>"
         )

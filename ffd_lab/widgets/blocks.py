@@ -3,6 +3,7 @@
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from ffd_lab.methods.explained import explain_head
 from ffd_lab.methods.presets import Preset
@@ -73,7 +74,7 @@ class BlockExplorer(LinkedView):
         return blocks[blocks.first_token.between(start - step.block_size + 1, stop - 1)]
 
     def _paint(self) -> None:
-        paint_blocks(self)
+        paint_blocks(self, self._figure)
 
 
 def explained(view: LinkedView) -> tuple[BesideDense, int]:
@@ -91,8 +92,8 @@ def span(view: LinkedView, step: BesideDense) -> tuple[int, int]:
     return start, max(start + 1, min(stop, tokens))
 
 
-def paint_blocks(view: LinkedView) -> None:
+def paint_blocks(view: LinkedView, figure: Figure) -> None:
     step, head = explained(view)
-    view._figure.clear()
-    view._figure.set_layout_engine("constrained")
-    block_scores(view._figure.add_subplot(), step, head, tokens=span(view, step))
+    figure.clear()
+    figure.set_layout_engine("constrained")
+    block_scores(figure.add_subplot(), step, head, tokens=span(view, step))

@@ -62,14 +62,15 @@ def fragment(entry: str, data: Any) -> str:
     text, name = text.replace("<", "\\u003c"), f"ffd-{secrets.token_hex(4)}"
     return f"""<style>{style()}</style>
 <div id="{name}"><noscript>This picture needs JavaScript.</noscript></div>
-<script type="application/json" id="{name}-data">{text}</script>
+<script type="application/json">{text}</script>
 <script type="module">
 {script(entry)}
-showSaved(document.getElementById("{name}"), JSON.parse(document.getElementById("{name}-data").text));
+const savedIn = document.getElementById("{name}");
+showSaved(savedIn, JSON.parse(savedIn.nextElementSibling.text));
 </script>"""
 
 
-def page(title: str, content: str) -> str:
+def page(title: str, body: str, head: str = "") -> str:
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -78,10 +79,11 @@ def page(title: str, content: str) -> str:
 <meta name="color-scheme" content="light dark">
 <link rel="icon" href="data:,">
 <title>{escape(title)}</title>
+<style>body {{ max-width: 1100px; margin: auto; padding: 12px; font-family: system-ui }}</style>
+{head}
 </head>
-<body style="max-width: 1100px; margin: 12px auto; padding: 0 12px; font-family: system-ui, sans-serif">
-<h1 style="font-size: 18px; margin: 0 0 8px">{escape(title)}</h1>
-{content}
+<body>
+{body}
 </body>
 </html>
 """

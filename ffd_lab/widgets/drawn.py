@@ -21,8 +21,8 @@ class DrawnExplorer(Explorer):
         super().__init__(inches, trace)
         self._declare(controls)
         self._canvas = FigureCanvasAgg(self._figure)
-        layout = {"width": f"{inches[0] * PIXELS_PER_INCH:.0f}px", "max_width": "100%"}
-        layout |= {"object_fit": "contain", "align_self": "flex-start"}
+        layout = {"max_width": f"{inches[0] * PIXELS_PER_INCH:.0f}px", "min_width": "0"}
+        layout |= {"flex": "1 1 480px", "object_fit": "contain"}
         self._image = ipywidgets.Image(format="png", layout=layout).add_class("ffd-drawn")
         self._numbers = ipywidgets.HTML()
         self._background: tuple[Any, Any] | None = None

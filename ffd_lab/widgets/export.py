@@ -40,7 +40,7 @@ def script(maker: str, trace: str | None, arguments: Mapping[str, Any], stem: st
 
 
 def trace_beside(stem: str) -> str:
-    """The expression for a trace in the script's own folder, or in the working one if it has none."""
+    """The expression for a trace in the script's own folder, or else in the working one."""
     folder = "Path(globals().get('__file__', '.')).parent"
     return f"ffd.traces.load({folder} / {stem + '.safetensors'!r})"
 

@@ -7,17 +7,19 @@ import numpy as np
 import pandas as pd
 
 from ffd_lab import plots, sweeps
+from ffd_lab.figures.styles import StyledFigure
 from ffd_lab.plots.rules import heat_map
 from ffd_lab.plots.style import VERMILION
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import parts, rules
 from ffd_lab.widgets.blocks import BlockExplorer, paint_blocks
 from ffd_lab.widgets.linked import LinkedView
+from ffd_lab.widgets.live import png_of
 from ffd_lab.widgets.scenes import mapped
 from ffd_lab.widgets.stops import Masks
 
 _WORST_SHOWN = 0.3  # the top of the error's colours, fixed so that they compare across δ
-_QUICKLY_MAPPED = 3e7  # numbers in all keys of a trace
+_QUICKLY_MAPPED = 3e7  # numbers in all keys of a trace, counted again for each 16 steps
 
 
 def explore_heads(
@@ -56,7 +58,7 @@ class HeadExplorer(LinkedView):
         rows = sweeps.sweep(
             self._trace, rule, layers=[now.layer], heads=[now.head], by="step", progress=False
         )
-        step = int(rows.step[rows.error.idxmax()])
+        step = int(rows.step.iloc[rows.error.argmax()])
         if self.blocks is None:
             self.blocks = BlockExplorer(
                 self._trace,
@@ -82,18 +84,14 @@ class HeadExplorer(LinkedView):
         return self._table[1].copy()
 
     def _png(self) -> bytes:
-        """A large trace's maps would keep its first picture waiting."""
+        """Of the head alone, if the maps of a large trace would keep its cell waiting."""
         keys = self._trace.layer(self.layer.value).k.size * len(self._trace.layers)
-        if (
-            keys * -(-len(self._trace.positions) // 16) > _QUICKLY_MAPPED
-            and not self._figure_is_held
-        ):
-            with self._lock, self._figure.styled():
-                paint_blocks(self)
-                self._painted = self._state_of_figure()
-                png, self._painted = super()._png(), None
-                return png
-        return super()._png()
+        if keys * -(-len(self._trace.positions) // 16) <= _QUICKLY_MAPPED:
+            return super()._png()
+        figure = StyledFigure(figsize=self._figure.get_size_inches(), dpi=self._figure.dpi)
+        with self._lock, figure.styled():
+            paint_blocks(self, figure)
+        return png_of(figure)
 
     def _paint(self) -> None:
         table, now, figure = self.table(), self._now, self._figure

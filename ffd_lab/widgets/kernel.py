@@ -50,7 +50,7 @@ class KernelExplorer(DrawnExplorer):
         self._group, self._splits = OneGroup(trace), len(self.split.options)
         self._story = ipywidgets.HTML(layout={"min_height": "3.2em", "max_width": "900px"})
         with self.figure.styled():
-            self._picture = SplitScores(self.figure.add_axes((0.085, 0.145, 0.905, 0.76)))
+            self._picture = SplitScores(self.figure.add_axes((0.105, 0.145, 0.885, 0.76)))
         moves = [parts.button(text, self._mover(by)) for text, by in (("Back", -1), ("Next", 1))]
         self._start([*self._control_rows(*moves), self._picture_row(), self._story])
 

@@ -1,4 +1,4 @@
-"""The linked view: one head's blocks, text and curve, in a map of all heads. js/view.js draws it."""
+"""The linked view of one head's blocks, text and curve among all heads. js/view.js draws it."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -119,10 +119,10 @@ class LinkedView(LiveExplorer):
         shown = filter(None, (self.method.value, self.against.value))
         return f"What {' and '.join(shown)} read{'s' * (not self.against.value)}"
 
-    def _fragment(self, layers: Any = None, steps: Any = None, **others: Any) -> str:
+    def _fragment(self, layers: Any = None, steps: Any = None) -> str:
         shown = [self._scenes[role][1] for role in ("scene", "rival") if role in self._scenes]
         state = vars(self._now) | {"lead": self._lead}
-        return linked_page.fragment(self._trace, shown, state, layers, steps, **others)
+        return linked_page.fragment(self._trace, shown, state, layers, steps)
 
     def _chosen_scope(self) -> dict[str, Any]:
         return {name: [getattr(self, name[:-1]).value] for name in self._scope.value}

@@ -1,6 +1,7 @@
 """Explorers that the browser draws. Their matplotlib figure is made only when it is asked for."""
 
 from collections.abc import Callable
+from html import escape
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class LiveExplorer(Explorer):
     def _paint(self) -> None:
         raise NotImplementedError
 
-    def _fragment(self, **choices: Any) -> str:
+    def _fragment(self, *choices: Any, **named: Any) -> str:
         """What is shown, as HTML that needs nothing else."""
         raise NotImplementedError
 
@@ -50,7 +51,8 @@ class LiveExplorer(Explorer):
     def _page(self, **choices: Any) -> str:
         with self._lock:
             self._redraw()
-            return browser.page(self._title(), self._fragment(**choices))
+            heading = f"<h1 style='font-size: 18px; margin: 0 0 8px'>{escape(self._title())}</h1>"
+            return browser.page(self._title(), heading + self._fragment(**choices))
 
     def _page_button(self, choices: Callable[[], dict[str, Any]] = dict) -> Any:
         def offer() -> None:
@@ -82,5 +84,9 @@ class LiveExplorer(Explorer):
 
     def _png(self) -> bytes:
         self._paint_if_stale()
-        self._figure.savefig(png := BytesIO(), format="png", dpi="figure")
-        return png.getvalue()
+        return png_of(self._figure)
+
+
+def png_of(figure: StyledFigure) -> bytes:
+    figure.savefig(png := BytesIO(), format="png", dpi="figure")
+    return png.getvalue()

@@ -171,7 +171,9 @@ def _glance(course: Course, longest: int) -> dict[str, Any]:
     edges = np.linspace(0, longest, _MASK_COLUMNS + 1)
     first = edges[:-1].astype(int)
     first = first[first < course.tokens] // course.size
-    last = (np.ceil(edges[1 : len(first) + 1]).astype(int).clip(max=course.tokens) - 1) // course.size
+    last = (
+        np.ceil(edges[1 : len(first) + 1]).astype(int).clip(max=course.tokens) - 1
+    ) // course.size
     masks = np.zeros((2, len(ones), _MASK_COLUMNS), bool)
     for i, kept in enumerate(course.kept.rows(len(ones))):
         blocks = np.flatnonzero(kept)

@@ -202,8 +202,8 @@ class SweepExplorer(LiveExplorer):
         if not now.methods:
             raise ValueError("choose at least one method")
         spread = {
-            "delta": np.linspace(*now.delta, now.points).round(2),
-            "budget": np.geomspace(*now.budget, now.points).round(4),
+            "delta": np.linspace(now.delta[0], now.delta[1], now.points).round(2),
+            "budget": np.geomspace(now.budget[0], now.budget[1], now.points).round(4),
             "p": (1 - np.geomspace(1 - now.p[0], 1 - now.p[1], now.points)).round(4),
         }
         for name in now.methods:

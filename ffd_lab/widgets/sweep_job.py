@@ -75,7 +75,7 @@ class SweepJob:
         settings = [] if point.variant == "default" else point.variant.split()
         return methods.get(",".join([f"{point.method}:{_number(point.value)}", *settings]))
 
-    def worst_head(self, label: str) -> dict[str, int]:
+    def worst_head(self, label: str) -> dict[str, Any]:
         """The layer, head and step of a point's largest error."""
         options: Any = {"by": ["head", "step"], "jobs": 1, "progress": False}
         rows = sweeps.sweep(self._trace, self.rule_of(label), **options)

@@ -30,8 +30,17 @@ export function blockList(view) {
     const { shown } = view;
     const { fates, rival, piece } = shown;
     if (listed !== shown) [rows, listed] = [new Map(), shown];
-    const ofBlock = (i) => row(shown.span(i), FATES[fates[i]], fates[i] === WRONG ? "wrong" : FATE_COLOURS[fates[i] && 2]);
-    const wrong = firstOf(shown.heaviest, (i) => fates[i] === WRONG, Math.min(MOST_LISTED, shown.counts[WRONG]));
+    const ofBlock = (i) =>
+      row(
+        shown.span(i),
+        FATES[fates[i]],
+        fates[i] === WRONG ? "wrong" : FATE_COLOURS[fates[i] && 2],
+      );
+    const wrong = firstOf(
+      shown.heaviest,
+      (i) => fates[i] === WRONG,
+      Math.min(MOST_LISTED, shown.counts[WRONG]),
+    );
     const found = wrong.map(ofBlock);
     const words = [`${whole(shown.counts[WRONG])} wrongly skipped`];
     if (rival) {

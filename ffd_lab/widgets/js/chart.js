@@ -183,7 +183,13 @@ export class Chart {
   }
 
   rule(from, to, y, ...style) {
-    this.line([[from, y], [to, y]], ...style);
+    this.line(
+      [
+        [from, y],
+        [to, y],
+      ],
+      ...style,
+    );
   }
 
   dot(x, y, radius, color, hollow = false) {

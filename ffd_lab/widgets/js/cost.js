@@ -17,8 +17,14 @@ export function numbersPanel(view) {
   const rows = Object.entries(COST_ROWS).map(([name, text]) => ({ name, text, cells: pair() }));
   const parts = Object.keys(READS).map((name) => el(`span.ffd-read-${name}`));
   const bar = el("div.ffd-bytes", { role: "img" }, ...parts);
-  const table = el("table", {}, ...rows.map(({ name, cells }) => el("tr", {}, el("th", {}, name), ...cells)));
-  const keys = ["scan", "kept", "tail"].map((name) => el("span.ffd-key", {}, el(`span.ffd-read-${name}`), name));
+  const table = el(
+    "table",
+    {},
+    ...rows.map(({ name, cells }) => el("tr", {}, el("th", {}, name), ...cells)),
+  );
+  const keys = ["scan", "kept", "tail"].map((name) =>
+    el("span.ffd-key", {}, el(`span.ffd-read-${name}`), name),
+  );
 
   function draw() {
     const { shown } = view;
@@ -49,19 +55,34 @@ export function curvePanel(view) {
     if (!shown || !chart.begin()) return;
     const curves = [shown, shown.rival].filter(Boolean);
     const traffic = padded(extent([...curves.map((curve) => curve.traffic), [1]], 0), true);
-    const [least, most] = extent(curves.map((curve) => curve.error), 0);
+    const [least, most] = extent(
+      curves.map((curve) => curve.error),
+      0,
+    );
     const errors = padded([clamp(least, LEAST_ERROR, 0.01), Math.max(most, 0.1)], true);
     const x = scale(traffic, [46, chart.width - 6], true);
     const y = scale(errors, [chart.height - 18, 4], true);
-    pointOf = (curve, i) => [Math.max(x.from, x(curve.traffic[i])), y(Math.max(curve.error[i], y.low))];
+    pointOf = (curve, i) => [
+      Math.max(x.from, x(curve.traffic[i])),
+      y(Math.max(curve.error[i], y.low)),
+    ];
     chart.axisBelow(x, y.from, { gap: 34, format: (share) => `${digits(100 * share, 3)}%` });
     chart.axisLeft(y, x.from, { gap: 24 });
     chart.upright("error", 6, y.from / 2);
     chart.text("traffic", 0, y.from + 11);
     for (const curve of curves.toReversed()) {
       const colour = curve === shown ? theme.kept : theme.rival;
-      chart.line(curve.stops.map((_, i) => pointOf(curve, i)), colour, 1.5, curve === shown ? [] : [4, 2]);
-      chart.dot(...pointOf(curve, curve.stop), curve === shown ? 5 : 4, curve === shown ? theme.line : colour);
+      chart.line(
+        curve.stops.map((_, i) => pointOf(curve, i)),
+        colour,
+        1.5,
+        curve === shown ? [] : [4, 2],
+      );
+      chart.dot(
+        ...pointOf(curve, curve.stop),
+        curve === shown ? 5 : 4,
+        curve === shown ? theme.line : colour,
+      );
     }
   }
 
@@ -80,7 +101,11 @@ export function curvePanel(view) {
     hover(...at) {
       if (!pointOf) return;
       const [{ shown }, i] = [view, stopAt(...at)];
-      chart.showTip(...at, shown.setting(i), `traffic ${percent(shown.traffic[i])} · error ${fixed(shown.error[i], 3)}`);
+      chart.showTip(
+        ...at,
+        shown.setting(i),
+        `traffic ${percent(shown.traffic[i])} · error ${fixed(shown.error[i], 3)}`,
+      );
     },
   });
   chart.onKeys({ ArrowLeft: () => view.nudge(-1), ArrowRight: () => view.nudge(1) });

@@ -50,7 +50,8 @@ export const clamp = (x, low, high) => Math.max(low, Math.min(high, x));
 const WHOLE = new Intl.NumberFormat("en-US");
 export const whole = (x) => WHOLE.format(x);
 export const fixed = (x, decimals) => (Number.isNaN(x) ? "–" : x.toFixed(decimals));
-export const percent = (x, decimals = 1) => (Number.isNaN(x) ? "–" : `${fixed(100 * x, decimals)}%`);
+export const percent = (x, decimals = 1) =>
+  Number.isNaN(x) ? "–" : `${fixed(100 * x, decimals)}%`;
 export const digits = (x, count = 12) => String(Number(x.toPrecision(count)));
 
 export function bytes(x) {

@@ -8,7 +8,8 @@ const LEAST_SHOWN = 1e-3; // on a logarithmic axis, if anything is larger; the r
 const FRONTS_HELP =
   "Curves of the sweep. Left and right move along one, up and down change the curve, and Enter pins a point.";
 
-const toggled = (list, x) => (list.includes(x) ? list.filter((other) => other !== x) : [...list, x]);
+const toggled = (list, x) =>
+  list.includes(x) ? list.filter((other) => other !== x) : [...list, x];
 const figureText = (x) => (x && Math.abs(x) < 1e-3 ? x.toExponential(1) : fixed(x ?? NaN, 3));
 
 export function showFronts(parent, host) {
@@ -31,20 +32,25 @@ export function showFronts(parent, host) {
   };
   const pin = (label) => host.set({ pinned: toggled(host.state().pinned, label) });
 
-  function axis(points, name, pixels) {
+  function scaleOf(points, name, pixels) {
     const values = [points.map((point) => point.figures[name])];
     const { log } = host.data().metrics[name];
     const [low, high] = extent(values, log ? 0 : -Infinity);
-    return scale(padded([log ? Math.max(low, Math.min(LEAST_SHOWN, high / 100)) : low, high], log), pixels, log);
+    return scale(
+      padded([log ? Math.max(low, Math.min(LEAST_SHOWN, high / 100)) : low, high], log),
+      pixels,
+      log,
+    );
   }
 
   function draw() {
     if (!chart.begin()) return;
     const [{ points, curves, metrics }, state] = [host.data(), host.state()];
-    const isShown = ({ curve, figures }) => !state.hidden.includes(curve) && state.x in figures && state.y in figures;
+    const isShown = ({ curve, figures }) =>
+      !state.hidden.includes(curve) && state.x in figures && state.y in figures;
     const shown = points.filter(isShown);
-    const x = axis(shown, state.x, [62, chart.width - 10]);
-    const y = axis(shown, state.y, [chart.height - 34, 8]);
+    const x = scaleOf(shown, state.x, [62, chart.width - 10]);
+    const y = scaleOf(shown, state.y, [chart.height - 34, 8]);
     placed = shown.map((point) => {
       const [across, down] = [x(point.figures[state.x]), y(point.figures[state.y])];
       return { ...point, at: [clamp(across, x.from, x.to), clamp(down, y.to, y.from)] };
@@ -56,7 +62,12 @@ export function showFronts(parent, host) {
     chart.text(metrics[state.x].label, (x.from + x.to) / 2, chart.height - 7, "center");
     chart.upright(metrics[state.y].label, 8, y.from / 2);
     if (!shown.length) {
-      chart.text(points.length ? "No point to show." : "No results yet.", (x.from + x.to) / 2, y.from / 2, "center");
+      chart.text(
+        points.length ? "No point to show." : "No results yet.",
+        (x.from + x.to) / 2,
+        y.from / 2,
+        "center",
+      );
     }
     for (const [name, { dashed }] of Object.entries(curves)) {
       const along = placed.filter((point) => point.curve === name).map((point) => point.at);
@@ -74,23 +85,38 @@ export function showFronts(parent, host) {
     const [{ points, curves, metrics }, state] = [host.data(), host.state()];
     const focused = document.activeElement?.dataset?.key;
     for (const [name, one] of menus) {
-      one.show(Object.entries(metrics).map(([key, { label }]) => [key, label]), state[name]);
+      one.show(
+        Object.entries(metrics).map(([key, { label }]) => [key, label]),
+        state[name],
+      );
     }
     const keys = Object.keys(curves)
       .sort((a, b) => curves[a].order - curves[b].order)
       .map((name) => {
         const properties = { "aria-pressed": !state.hidden.includes(name), "data-key": name };
-        const key = button(name, () => host.set({ hidden: toggled(host.state().hidden, name) }), properties);
-        key.prepend(el("span", { style: `border-top: 3px ${curves[name].dashed ? "dashed" : "solid"} ${colourOf(name)}` }));
+        const key = button(
+          name,
+          () => host.set({ hidden: toggled(host.state().hidden, name) }),
+          properties,
+        );
+        key.prepend(
+          el("span", {
+            style: `border-top: 3px ${curves[name].dashed ? "dashed" : "solid"} ${colourOf(name)}`,
+          }),
+        );
         return key;
       });
     legend.replaceChildren(...keys);
     // The keyboard keeps its place, though the buttons are new.
-    if (root.contains(legend) && document.activeElement === document.body) keys.find((key) => key.dataset.key === focused)?.focus();
+    if (root.contains(legend) && document.activeElement === document.body)
+      keys.find((key) => key.dataset.key === focused)?.focus();
     const columns = listed();
     const rows = state.pinned.map((label, i) => {
       const { figures = {} } = points.find((point) => point.label === label) ?? {};
-      const actions = [host.open && button("Open its worst head", () => host.open(label)), button("Unpin", () => pin(label))];
+      const actions = [
+        host.open && button("Open its worst head", () => host.open(label)),
+        button("Unpin", () => pin(label)),
+      ];
       const cells = [String(i + 1), label, ...columns.map((name) => figureText(figures[name]))];
       return el("tr", {}, ...cells.map((text) => el("td", {}, text)), el("td", {}, ...actions));
     });
@@ -108,7 +134,9 @@ export function showFronts(parent, host) {
     current = point?.label;
     draw();
     if (!point) return chart.hideTip();
-    const lines = listed().map((name) => `${host.data().metrics[name].label}: ${figureText(point.figures[name])}`);
+    const lines = listed().map(
+      (name) => `${host.data().metrics[name].label}: ${figureText(point.figures[name])}`,
+    );
     chart.showTip(...point.at, point.label, ...lines);
   }
 
@@ -135,7 +163,11 @@ export function showFronts(parent, host) {
     const names = [...new Set(placed.map((point) => point.curve))];
     const name = names[(names.indexOf(from.curve) + across + names.length) % names.length];
     const points = placed.filter((point) => point.curve === name);
-    choose(across ? pointNear(points, from.at) : points[clamp(points.indexOf(from) + along, 0, points.length - 1)]);
+    choose(
+      across
+        ? pointNear(points, from.at)
+        : points[clamp(points.indexOf(from) + along, 0, points.length - 1)],
+    );
   };
   chart.onKeys({
     ArrowLeft: move(-1, 0),

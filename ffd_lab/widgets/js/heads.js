@@ -45,24 +45,41 @@ export function headsPanel(view, figure) {
     const { shown, theme, about } = view;
     if (!shown) return;
     const { shade, colour } = MAPPED[figure];
-    choice.show(Object.entries(MAPPED).map(([name, { label }]) => [name, label]), figure);
+    choice.show(
+      Object.entries(MAPPED).map(([name, { label }]) => [name, label]),
+      figure,
+    );
     ramp.style.setProperty("--top", `var(--${colour})`);
     top.textContent = MAPPED[figure].top;
     if (!chart.begin()) return;
     const known = cells();
     const heads = known.reduce((most, { head }) => Math.max(most, head + 1), shown.scene.heads);
-    const [width, height] = [(chart.width - MAP_LEFT - 2) / about.layers.length, (chart.height - 18) / heads];
+    const [width, height] = [
+      (chart.width - MAP_LEFT - 2) / about.layers.length,
+      (chart.height - 18) / heads,
+    ];
     cell = [width, height];
-    const corner = (layer, head) => [MAP_LEFT + about.layers.indexOf(layer) * width, 2 + head * height];
+    const corner = (layer, head) => [
+      MAP_LEFT + about.layers.indexOf(layer) * width,
+      2 + head * height,
+    ];
     const gap = Math.min(width, height) > 5 ? 1 : 0;
     for (const { layer, head, value } of known) {
-      chart.pen.globalAlpha = Number.isNaN(value(figure)) ? 0 : 0.05 + 0.95 * Math.min(1, shade(value(figure)));
+      chart.pen.globalAlpha = Number.isNaN(value(figure))
+        ? 0
+        : 0.05 + 0.95 * Math.min(1, shade(value(figure)));
       chart.box(...corner(layer, head), width - gap, height - gap, theme[colour]);
     }
     chart.pen.globalAlpha = 1;
-    chart.frame(...corner(shown.scene.place.layer, shown.head), width - gap, height - gap, theme.ink);
+    chart.frame(
+      ...corner(shown.scene.place.layer, shown.head),
+      width - gap,
+      height - gap,
+      theme.ink,
+    );
     about.layers.forEach((layer, i) => {
-      if (i % Math.ceil(22 / width) === 0) chart.text(layer, MAP_LEFT + (i + 0.5) * width, chart.height - 7, "center");
+      if (i % Math.ceil(22 / width) === 0)
+        chart.text(layer, MAP_LEFT + (i + 0.5) * width, chart.height - 7, "center");
     });
     for (let head = 0; head < heads; head += Math.ceil(14 / height)) {
       chart.text(head, MAP_LEFT - 3, Math.max(6, 2 + (head + 0.5) * height), "right");
@@ -76,7 +93,10 @@ export function headsPanel(view, figure) {
     const layer = view.about.layers[Math.floor((across - MAP_LEFT) / cell[0])];
     const head = Math.floor((down - 2) / cell[1]);
     const known = cells().find((one) => one.layer === layer && one.head === head);
-    return known ?? (layer !== undefined && head >= 0 && head < view.shown.scene.heads && { layer, head });
+    return (
+      known ??
+      (layer !== undefined && head >= 0 && head < view.shown.scene.heads && { layer, head })
+    );
   }
 
   chart.onPointer({
@@ -88,7 +108,8 @@ export function headsPanel(view, figure) {
       const { layer, head, value } = (view.shown && cellAt(...at)) || {};
       if (!value) return chart.hideTip();
       const lines = Object.entries(MAPPED).map(
-        ([name, { label }]) => `${label} ${name === "error" ? fixed(value(name), 3) : percent(value(name))}`,
+        ([name, { label }]) =>
+          `${label} ${name === "error" ? fixed(value(name), 3) : percent(value(name))}`,
       );
       const [some, all] = [view.about.mappedSteps.length, view.about.steps.length];
       const over = all > 1 && `Means over ${some < all ? `${some} of ${all}` : all} steps.`;
@@ -102,15 +123,29 @@ export function headsPanel(view, figure) {
       head: clamp(head + heads, 0, view.shown.scene.heads - 1),
     });
   };
-  chart.onKeys({ ArrowLeft: moveBy(-1, 0), ArrowRight: moveBy(1, 0), ArrowUp: moveBy(0, -1), ArrowDown: moveBy(0, 1) });
+  chart.onKeys({
+    ArrowLeft: moveBy(-1, 0),
+    ArrowRight: moveBy(1, 0),
+    ArrowUp: moveBy(0, -1),
+    ArrowDown: moveBy(0, 1),
+  });
   chart.onResize(draw);
 
   const goToWorst = () => {
     const [worst] = cells().sort((a, b) => b.value("error") - a.value("error"));
     if (worst) view.set({ layer: worst.layer, head: worst.head, step: worst.step });
   };
-  const worst = button("Worst", goToWorst, { title: "Open the head with the largest error, at its worst step" });
-  const bar = el("div.ffd-row", {}, choice.el, el("span.ffd-key", {}, "0", ramp, top), el("span.ffd-grow"), worst);
+  const worst = button("Worst", goToWorst, {
+    title: "Open the head with the largest error, at its worst step",
+  });
+  const bar = el(
+    "div.ffd-row",
+    {},
+    choice.el,
+    el("span.ffd-key", {}, "0", ramp, top),
+    el("span.ffd-grow"),
+    worst,
+  );
   return {
     el: el("div.ffd-map", {}, bar, chart.el),
     draw() {

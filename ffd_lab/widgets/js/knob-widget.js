@@ -9,7 +9,9 @@ function render({ model, el: parent }) {
   const inSteps = (x) => Number(digits(Math.round(x / model.get("step")) * model.get("step")));
   const set = (i, x) => {
     // One end of a pair pushes the other.
-    const all = values().map((other, j) => (j === i ? x : j < i ? Math.min(other, x) : Math.max(other, x)));
+    const all = values().map((other, j) =>
+      j === i ? x : j < i ? Math.min(other, x) : Math.max(other, x),
+    );
     model.set("value", all.length > 1 ? all : x);
     model.save_changes();
   };

@@ -17,7 +17,14 @@ export function knob({ slide, rest, nudge, type }) {
     oninput: () => slide(Number(slider.value)),
     onchange: rest,
     onkeydown(event) {
-      const steps = { ArrowRight: 1, ArrowUp: 1, ArrowLeft: -1, ArrowDown: -1, PageUp: 10, PageDown: -10 };
+      const steps = {
+        ArrowRight: 1,
+        ArrowUp: 1,
+        ArrowLeft: -1,
+        ArrowDown: -1,
+        PageUp: 10,
+        PageDown: -10,
+      };
       if (!steps[event.key]) return;
       event.preventDefault();
       nudge(steps[event.key]);
@@ -29,7 +36,9 @@ export function knob({ slide, rest, nudge, type }) {
     onchange() {
       const [typed, value] = [box.value, numberIn(box.value, shown.percent)];
       box.value = shown.text;
-      complaint.textContent = Number.isNaN(value) ? `“${typed}” is not a number.` : (type(value) ?? "");
+      complaint.textContent = Number.isNaN(value)
+        ? `“${typed}” is not a number.`
+        : (type(value) ?? "");
     },
   });
   return {

@@ -73,15 +73,23 @@ export function drawMarks(chart, shown, { first, count, across, down }) {
   const taken = new Uint8Array(columns * (Math.ceil(chart.height / cell) + 1));
   const byFate = [[], [], [], []];
   for (let i = 0; i < count; i++) {
-    const [fate, at] = [shown.fates[first + i], Math.floor(down[i] / cell) * columns + Math.floor(across[i] / cell)];
+    const [fate, at] = [
+      shown.fates[first + i],
+      Math.floor(down[i] / cell) * columns + Math.floor(across[i] / cell),
+    ];
     if (!(taken[at] & (1 << fate))) byFate[fate].push(i);
     taken[at] |= 1 << fate;
   }
-  for (const [fate, size] of [[SKIPPED, 2], [ANYWAY, crowded ? 2 : 4], [KEPT, crowded ? 3 : 0]]) {
+  for (const [fate, size] of [
+    [SKIPPED, 2],
+    [ANYWAY, crowded ? 2 : 4],
+    [KEPT, crowded ? 3 : 0],
+  ]) {
     const colour = theme[FATE_COLOURS[fate]];
     pen.fillStyle = colour;
     for (const i of byFate[fate]) {
-      if (size) pen.fillRect(Math.round(across[i] - size / 2), Math.round(down[i] - size / 2), size, size);
+      if (size)
+        pen.fillRect(Math.round(across[i] - size / 2), Math.round(down[i] - size / 2), size, size);
       else chart.dot(across[i], down[i], 3, colour);
     }
   }
@@ -89,7 +97,18 @@ export function drawMarks(chart, shown, { first, count, across, down }) {
   for (const i of byFate[WRONG]) {
     const [x, y] = [across[i], down[i]];
     if (many) chart.box(Math.round(x - 1.5), Math.round(y - 1.5), 3, 3, theme.wrong);
-    else chart.line([[x - 3.5, y - 3.5], [x + 3.5, y + 3.5], [NaN, NaN], [x - 3.5, y + 3.5], [x + 3.5, y - 3.5]], theme.wrong, 2);
+    else
+      chart.line(
+        [
+          [x - 3.5, y - 3.5],
+          [x + 3.5, y + 3.5],
+          [NaN, NaN],
+          [x - 3.5, y + 3.5],
+          [x + 3.5, y - 3.5],
+        ],
+        theme.wrong,
+        2,
+      );
   }
 }
 
@@ -117,7 +136,12 @@ export function drawWeights(chart, shown, x, [bottom, top]) {
     chart.box(left, bottom - height, width, height - lost, chart.theme.kept);
     chart.box(left, bottom - lost, width, lost, chart.theme.wrong);
   }
-  chart.text(most < 0.1 ? `${digits(100 * most, 2)}%` : percent(most, 0), x.from - 6, top + 3, "right");
+  chart.text(
+    most < 0.1 ? `${digits(100 * most, 2)}%` : percent(most, 0),
+    x.from - 6,
+    top + 3,
+    "right",
+  );
   chart.text("weight", x.from - 6, bottom - 8, "right");
 }
 

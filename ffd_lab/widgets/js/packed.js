@@ -42,7 +42,8 @@ export function maskAt(masks, stop, stops, start = 0, length = masks.enters.leng
   for (let i = 0; i < length; i++) found[i] = enters[start + i] <= row;
   if (flips) {
     const bits = rowOf(flips, row, Math.ceil(enters.length / 8));
-    for (let i = start; i < start + length; i++) found[i - start] ^= (bits[i >> 3] >> (7 - (i & 7))) & 1;
+    for (let i = start; i < start + length; i++)
+      found[i - start] ^= (bits[i >> 3] >> (7 - (i & 7))) & 1;
   }
   return found;
 }

@@ -3,7 +3,16 @@
 import { Chart, scale } from "./chart.js";
 import { button, clamp, digits, el, menu, nearest, whole } from "./dom.js";
 import { drawDifference, drawMarks, drawWeights, heightsOf, placeMarks } from "./marks.js";
-import { ANYWAY, FATES, FATE_COLOURS, KEPT, SKIPPED, WRONG, tokensText, weightText } from "./shown.js";
+import {
+  ANYWAY,
+  FATES,
+  FATE_COLOURS,
+  KEPT,
+  SKIPPED,
+  WRONG,
+  tokensText,
+  weightText,
+} from "./shown.js";
 import { excerpt } from "./text.js";
 
 export const SIDES = [52, 8]; // pixels left and right of the tokens, here and in the mask
@@ -35,9 +44,19 @@ export function scoresPanel(view) {
     const { shown } = view;
     if (placedFor?.[0] !== shown) kinds = heightsOf(shown);
     const kind = chosenKind in kinds ? chosenKind : Object.keys(kinds)[0];
-    const key = [shown, kind, shown.scene.scanOf[shown.stop], ...view.span, chart.width, chart.height];
+    const key = [
+      shown,
+      kind,
+      shown.scene.scanOf[shown.stop],
+      ...view.span,
+      chart.width,
+      chart.height,
+    ];
     if (key.every((part, i) => part === placedFor?.[i])) return;
-    kindMenu.show(Object.keys(kinds).map((name) => [name, name]), kind);
+    kindMenu.show(
+      Object.keys(kinds).map((name) => [name, name]),
+      kind,
+    );
     x = scale(view.span, [SIDES[0], chart.width - SIDES[1]]);
     heights = kinds[kind];
     marks = placeMarks(shown, heights, x, [chart.height - (shown.rival ? 72 : 56), 6]);
@@ -94,7 +113,8 @@ export function scoresPanel(view) {
 
   function band(block, alpha) {
     const [from, to] = view.shown.span(block).map(x);
-    if (to >= x.from && from <= x.to) shadeBetween(Math.max(x.from, from - 1.5), Math.min(x.to, to + 1.5), alpha);
+    if (to >= x.from && from <= x.to)
+      shadeBetween(Math.max(x.from, from - 1.5), Math.min(x.to, to + 1.5), alpha);
   }
 
   function shadeBetween(left, right, alpha) {
@@ -109,7 +129,9 @@ export function scoresPanel(view) {
     const distance = (i) => (marks.across[i] - across) ** 2 + (marks.down[i] - down) ** 2;
     const closest = nearest(marks.count, distance);
     if (distance(closest) < 64) return marks.first + closest;
-    const [from, to] = [-1, 1].map((side) => clamp(Math.floor(x.invert(across + side)), x.low, x.high - 1));
+    const [from, to] = [-1, 1].map((side) =>
+      clamp(Math.floor(x.invert(across + side)), x.low, x.high - 1),
+    );
     return Math.floor(shown.strongest([from, to + 1]) / shown.size);
   }
 
@@ -119,7 +141,8 @@ export function scoresPanel(view) {
     const [span, i, enters] = [shown.span(block), block - marks.first, shown.enters(block)];
     let byRival = 0;
     for (let t = span[0]; rival && t < span[1]; t++) byRival += rival.keeps(t);
-    const share = byRival === span[1] - span[0] ? "it" : byRival ? `${byRival} of its tokens` : "none of it";
+    const share =
+      byRival === span[1] - span[0] ? "it" : byRival ? `${byRival} of its tokens` : "none of it";
     const since = `Kept from ${scene.rule.knob} = ${digits(enters)} ${scene.kept.reverse ? "down" : "up"}.`;
     chart.showTip(
       marks.across[i],
@@ -153,9 +176,14 @@ export function scoresPanel(view) {
       up(across, down) {
         brush = undefined;
         if (Math.abs(inside(across) - inside(start)) < 5) {
-          view.focusOn(view.shown.strongest(view.shown.span(blockAt(across, down))), { tell: true });
+          view.focusOn(view.shown.strongest(view.shown.span(blockAt(across, down))), {
+            tell: true,
+          });
         } else {
-          const [from, to] = [start, across].map(inside).map(x.invert).sort((a, b) => a - b);
+          const [from, to] = [start, across]
+            .map(inside)
+            .map(x.invert)
+            .sort((a, b) => a - b);
           view.set({ zoom: [Math.floor(from), Math.min(x.high, Math.ceil(to))] });
         }
       },

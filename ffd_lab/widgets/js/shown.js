@@ -17,7 +17,9 @@ export class Curve {
     const { reads } = scene;
     this.error = rowOf(scene.error, within, this.stops.length);
     this.mass = rowOf(scene.mass, within, this.stops.length);
-    this.bytes = this.stops.map((_, i) => Object.keys(READS).reduce((sum, part) => sum + reads[part][i], 0));
+    this.bytes = this.stops.map((_, i) =>
+      Object.keys(READS).reduce((sum, part) => sum + reads[part][i], 0),
+    );
     this.traffic = this.bytes.map((x, i) => x / reads.dense[i]);
   }
 
@@ -110,7 +112,10 @@ export class Shown extends Curve {
     const count = Math.ceil(this.tokens / size);
     // The exact score orders those whose weight was rounded to nothing.
     const tie = (i) => 1e-9 * this.exact[Math.floor((i * size) / this.size)];
-    const weights = Float64Array.from({ length: count }, (_, i) => this.weightOf(this.span(i, size)) + tie(i));
+    const weights = Float64Array.from(
+      { length: count },
+      (_, i) => this.weightOf(this.span(i, size)) + tie(i),
+    );
     return Uint32Array.from(weights.keys()).sort((a, b) => weights[b] - weights[a]);
   }
 
@@ -122,8 +127,11 @@ export class Shown extends Curve {
 
   scoresText(block) {
     const { decimals, hasFloor } = this.scene;
-    const nats = (all) => `${hasFloor && all.every((x) => x > all[block] - 1e-6) ? "≤ " : ""}${fixed(all[block], decimals)}`;
-    const own = this.threshold ? `scan score ${nats(this.scores)}` : `rule's score ${digits(this.scores[block], 2 * decimals)}`;
+    const nats = (all) =>
+      `${hasFloor && all.every((x) => x > all[block] - 1e-6) ? "≤ " : ""}${fixed(all[block], decimals)}`;
+    const own = this.threshold
+      ? `scan score ${nats(this.scores)}`
+      : `rule's score ${digits(this.scores[block], 2 * decimals)}`;
     return `${own} · exact score ${nats(this.exact)}`;
   }
 
@@ -134,17 +142,25 @@ export class Shown extends Curve {
     const mark = threshold && `the threshold of ${fixed(threshold[this.stop], scene.decimals)}`;
     if (fate === KEPT && mark) return `Its own score reaches ${mark}.`;
     if (this.kept[block] && end) return `It lies at the ${end} of the text, which is always read.`;
-    if (fate === KEPT) return `The rule chose it for ${scene.own ? "this head" : "the whole group"}.`;
+    if (fate === KEPT)
+      return `The rule chose it for ${scene.own ? "this head" : "the whole group"}.`;
     if (fate === ANYWAY) {
-      const others = [...Array(scene.group).keys()].filter((i) => this.ofHead(scene.own, i, block, 1)[0]);
+      const others = [...Array(scene.group).keys()].filter(
+        (i) => this.ofHead(scene.own, i, block, 1)[0],
+      );
       const heads = others.map((i) => this.head - this.within + i);
       if (!heads.length) return "Nothing else was kept, and a softmax needs one token.";
-      const who = heads.length > 1 ? `Heads ${heads.join(" and ")} share` : `Head ${heads[0]} shares`;
+      const who =
+        heads.length > 1 ? `Heads ${heads.join(" and ")} share` : `Head ${heads[0]} shares`;
       return `${who} these keys, and wanted it.`;
     }
-    const cause = mark ? `Its score is below ${mark}, and no other head wanted it.` : "The rule did not choose it.";
+    const cause = mark
+      ? `Its score is below ${mark}, and no other head wanted it.`
+      : "The rule did not choose it.";
     const gap = fixed(Math.max(0, scene.trueMax[this.within] - this.exact[block]), 1);
-    return fate === WRONG ? `${cause} But its exact score is only ${gap} nats below the best.` : cause;
+    return fate === WRONG
+      ? `${cause} But its exact score is only ${gap} nats below the best.`
+      : cause;
   }
 }
 

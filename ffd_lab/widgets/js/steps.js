@@ -6,10 +6,15 @@ import { maskAt } from "./packed.js";
 import { SIDES } from "./scores.js";
 
 export function stepsPanel(view) {
-  const chart = new Chart("ffd-steps", "What is read at each step. Up and down open a step.", view.theme);
+  const chart = new Chart(
+    "ffd-steps",
+    "What is read at each step. Up and down open a step.",
+    view.theme,
+  );
   const steps = () => view.about.mappedSteps;
   const rowHeight = () => (chart.height - 4) / steps().length;
-  const stepAt = (down) => steps()[clamp(Math.floor((down - 2) / rowHeight()), 0, steps().length - 1)];
+  const stepAt = (down) =>
+    steps()[clamp(Math.floor((down - 2) / rowHeight()), 0, steps().length - 1)];
 
   function draw() {
     const { shown, theme } = view;
@@ -23,7 +28,9 @@ export function stepsPanel(view) {
     chart.box(x.from, 2, x.to - x.from, chart.height - 4, theme.pale);
     chart.pen.globalAlpha = 1;
     if (!overview?.mask) return;
-    const masks = [overview.mask, overview.mostly].map((one) => maskAt(one, shown.stop, shown.stops.length));
+    const masks = [overview.mask, overview.mostly].map((one) =>
+      maskAt(one, shown.stop, shown.stops.length),
+    );
     const columns = masks[0].length / steps().length;
     const edge = (column) => clamp(x((column * overview.maskTokens) / columns), x.from, x.to);
     steps().forEach((number, row) => {
@@ -46,7 +53,12 @@ export function stepsPanel(view) {
     down: (_, down) => void view.set({ step: stepAt(down) }),
     hover(across, down) {
       const [, label] = view.about.steps.find(([step]) => step === stepAt(down));
-      chart.showTip(across, down, `Step ${label}`, "Blue is read, and pale blue in part. Click to open this step.");
+      chart.showTip(
+        across,
+        down,
+        `Step ${label}`,
+        "Blue is read, and pale blue in part. Click to open this step.",
+      );
     },
   });
   const moveBy = (by) => () => {

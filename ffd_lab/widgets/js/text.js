@@ -74,7 +74,9 @@ export function textPanel(view) {
     view.matches = find(view.about.tokens.slice(0, view.shown.tokens), search.value);
     const total = view.matches.length;
     match = (n + total) % total;
-    count.textContent = total ? `${match + 1} of ${whole(total)}` : search.value.trim() && "not found";
+    count.textContent = total
+      ? `${match + 1} of ${whole(total)}`
+      : search.value.trim() && "not found";
     laidOut = null;
     view.focusOn(total ? view.matches[match][0] : view.focus);
   }
@@ -84,9 +86,12 @@ export function textPanel(view) {
     first = clamp(from, 0, Math.max(0, shown.tokens - PASSAGE_TOKENS));
     const last = Math.min(shown.tokens, first + PASSAGE_TOKENS);
     spans = view.about.tokens.slice(first, last).map((token) => el("span", {}, visible(token)));
-    spans.forEach((span, i) => span.toggleAttribute("data-heavy", shown.weights[first + i] >= 0.01));
+    spans.forEach((span, i) =>
+      span.toggleAttribute("data-heavy", shown.weights[first + i] >= 0.01),
+    );
     for (const [start, stop] of matches) {
-      for (let t = Math.max(start, first); t < Math.min(stop, last); t++) spans[t - first].dataset.found = "";
+      for (let t = Math.max(start, first); t < Math.min(stop, last); t++)
+        spans[t - first].dataset.found = "";
     }
     passage.replaceChildren(...spans);
     where.textContent = `tokens ${whole(first)}–${whole(last - 1)}`;
@@ -114,9 +119,11 @@ export function textPanel(view) {
     }
     if (laidOut !== view.shown || focused !== view.focus) {
       const isHere = view.focus >= first && view.focus < first + spans.length;
-      if (!isHere || laidOut !== view.shown) layOut(isHere ? first : view.focus - PASSAGE_TOKENS / 3);
+      if (!isHere || laidOut !== view.shown)
+        layOut(isHere ? first : view.focus - PASSAGE_TOKENS / 3);
       const top = spans[view.focus - first].offsetTop - passage.scrollTop;
-      if (!isHere || top < 0 || top > passage.clientHeight - 16) passage.scrollTop += top - passage.clientHeight / 3;
+      if (!isHere || top < 0 || top > passage.clientHeight - 16)
+        passage.scrollTop += top - passage.clientHeight / 3;
       // A view that is not on the page yet cannot scroll.
       focused = passage.clientHeight ? view.focus : null;
     }

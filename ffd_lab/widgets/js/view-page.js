@@ -21,7 +21,10 @@ export function showSaved(parent, data) {
       state = { ...state, head: Math.min(state.head, heads - 1) };
       const key = String([state.layer, Math.floor(state.head / group), state.step]);
       if (latest.key !== key) {
-        latest = { key, scenes: Promise.all([data.scene[key], data.rival[key]].map((x) => x && unpack(x))) };
+        latest = {
+          key,
+          scenes: Promise.all([data.scene[key], data.rival[key]].map((x) => x && unpack(x))),
+        };
       }
       return latest.scenes;
     },

@@ -33,7 +33,8 @@ function render({ model, el: parent }) {
     waiting.delete(`${layer},${kvHead}`);
     resolve?.({ overview: await unpack(packed), version });
   });
-  for (const name of ["state", "scene", "rival", "version"]) model.on(`change:${name}`, () => view.update());
+  for (const name of ["state", "scene", "rival", "version"])
+    model.on(`change:${name}`, () => view.update());
   view.update();
 }
 

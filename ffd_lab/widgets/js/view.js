@@ -28,18 +28,37 @@ export class LinkedView {
       nudge: (steps) => this.nudge(steps),
       type: (value) => this.type(value),
     });
-    const names = { method: "rule", against: "against", layer: "layer", head: "head", step: "step" };
+    const names = {
+      method: "rule",
+      against: "against",
+      layer: "layer",
+      head: "head",
+      step: "step",
+    };
     this.menus = Object.fromEntries(
-      Object.entries(names).map(([key, name]) => [key, menu(name, (value) => this.set({ [key]: value }))]),
+      Object.entries(names).map(([key, name]) => [
+        key,
+        menu(name, (value) => this.set({ [key]: value })),
+      ]),
     );
-    [this.source, this.note] = [el("span.ffd-faint.ffd-source"), el("span.ffd-note", { role: "status" })];
+    [this.source, this.note] = [
+      el("span.ffd-faint.ffd-source"),
+      el("span.ffd-note", { role: "status" }),
+    ];
     this.scores = scoresPanel(this);
     const maps = [headsPanel(this, "error"), headsPanel(this, "kept")];
     this.panels = [this.scores, stepsPanel(this), numbersPanel(this), curvePanel(this), ...maps];
     this.panels.push(textPanel(this), blockList(this));
-    const [plot, steps, numbers, curve, errors, kept, text, blocks] = this.panels.map((panel) => panel.el);
+    const [plot, steps, numbers, curve, errors, kept, text, blocks] = this.panels.map(
+      (panel) => panel.el,
+    );
     this.root.append(
-      el("div.ffd-row.ffd-wraps", {}, ...Object.values(this.menus).map((one) => one.el), this.source),
+      el(
+        "div.ffd-row.ffd-wraps",
+        {},
+        ...Object.values(this.menus).map((one) => one.el),
+        this.source,
+      ),
       el("div.ffd-row", {}, this.knob.el, this.note, ...this.scores.controls),
       el("div.ffd-pictures", {}, plot, steps, numbers, curve, el("div.ffd-maps", {}, errors, kept)),
       el("div.ffd-words-row", {}, text, blocks),
@@ -61,13 +80,18 @@ export class LinkedView {
     Object.assign(this, { about, state });
     this.root.dataset.lead = about.lead;
     const { layer, kv_head: kvHead, step } = scene.place;
-    const isHere = layer === state.layer && step === state.step && kvHead === Math.floor(state.head / scene.group);
-    const isNow = isHere && scene.rule.label === state.method && (rival?.rule.label ?? "") === state.against;
+    const isHere =
+      layer === state.layer &&
+      step === state.step &&
+      kvHead === Math.floor(state.head / scene.group);
+    const isNow =
+      isHere && scene.rule.label === state.method && (rival?.rule.label ?? "") === state.against;
     const head = isHere ? state.head : before?.scene === scene ? before.head : kvHead * scene.group;
     if (before?.scene !== scene || before.rival?.scene !== rival || before.head !== head) {
       this.shown = new Shown(scene, rival, head);
     }
-    if (this.version !== host.version()) [this.version, this.overviews] = [host.version(), new Map()];
+    if (this.version !== host.version())
+      [this.version, this.overviews] = [host.version(), new Map()];
     const from = Math.min(state.zoom[0], scene.tokens - 1);
     this.span = [from, clamp(state.zoom[1], from + 1, scene.tokens)];
     const isOutside = !(this.focus >= this.span[0] && this.focus < this.span[1]);
@@ -87,7 +111,10 @@ export class LinkedView {
     const { about, state, host, menus } = this;
     const plain = (values) => values.map((x) => [x, x]);
     menus.method.show(plain(host.live ? host.rules() : [state.method]), state.method);
-    menus.against.show(host.live ? [["", "nothing"], ...plain(host.rules())] : plain([state.against]), state.against);
+    menus.against.show(
+      host.live ? [["", "nothing"], ...plain(host.rules())] : plain([state.against]),
+      state.against,
+    );
     menus.against.el.hidden = !host.live && !state.against;
     menus.layer.show(plain(about.layers), state.layer);
     menus.head.show(plain([...Array(this.shown.scene.heads).keys()]), state.head);
@@ -99,7 +126,12 @@ export class LinkedView {
     const { shown } = this;
     if (!shown) return;
     const { stops, stop, scene } = shown;
-    this.knob.show({ name: scene.rule.knob, unit: scene.rule.unit, value: stops[stop], span: [stops[0], stops.at(-1)] });
+    this.knob.show({
+      name: scene.rule.knob,
+      unit: scene.rule.unit,
+      value: stops[stop],
+      span: [stops[0], stops.at(-1)],
+    });
     this.note.textContent = this.note.title = this.words();
     this.root.ariaBusy = this.isWaiting;
     this.root.classList.toggle("ffd-stale", this.isWaiting || stop in scene.failures);
@@ -111,7 +143,10 @@ export class LinkedView {
     const { rival, stop, scene } = shown;
     if (this.isWaiting) return "Waiting for Python. If its kernel has ended, run the cell again.";
     if (stop in scene.failures) return `The rule fails here. ${scene.failures[stop]}`;
-    if (!rival) return shown.counts[0] + shown.counts[3] ? "Drag the line. Hover, or brush to zoom." : "Nothing is skipped.";
+    if (!rival)
+      return shown.counts[0] + shown.counts[3]
+        ? "Drag the line. Hover, or brush to zoom."
+        : "Nothing is skipped.";
     const ratio = rival.bytes[rival.stop] / shown.bytes[stop];
     const name = `${rival.scene.rule.label} at ${rival.setting()}`;
     if (Math.abs(ratio - 1) <= UNEQUAL) return `Pink: ${name}`;
@@ -168,7 +203,9 @@ export class LinkedView {
   zoomAround(token, width) {
     const tokens = clamp(Math.round(width), Math.min(8, this.shown.tokens), this.shown.tokens);
     const from = clamp(Math.round(token - tokens / 2), 0, this.shown.tokens - tokens);
-    this.set({ zoom: tokens === this.shown.tokens ? [0, this.about.length] : [from, from + tokens] });
+    this.set({
+      zoom: tokens === this.shown.tokens ? [0, this.about.length] : [from, from + tokens],
+    });
   }
 
   /** The KV head to ask for next, the shown one first. */
@@ -188,7 +225,7 @@ export class LinkedView {
   async fillMap() {
     if (this.isFilling || !this.shown) return;
     this.isFilling = true;
-    for (let place; (this.isSeen || !this.host.live) && (place = this.missing()); ) {
+    for (let place; (this.isSeen || !this.host.live) && (place = this.missing());) {
       const { overview, version } = await this.host.overview(...place);
       if (version === this.version) this.overviews.set(String(place), overview);
       if (this.host.live || this.isMapped) this.draw();

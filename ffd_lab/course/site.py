@@ -1,0 +1,145 @@
+"""The course as static pages, which nbconvert makes of the notebooks as they are saved."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from html import escape
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import nbformat
+from matplotlib.font_manager import FontProperties
+from matplotlib.mathtext import math_to_image
+from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from pygments.formatters import HtmlFormatter
+
+from ffd_lab import _bundled, widgets
+from ffd_lab._files import PathLike, check_writable, write_text
+from ffd_lab.widgets import browser
+
+_MARK = '<meta name="generator" content="ffd-lab site">'
+_TITLE = "Sparse attention for long-context decoding"
+_NEEDS_PYTHON = "This explorer needs Python. Run the notebook to use it."
+_INTRODUCTION = f"""# {_TITLE}
+
+For each token that it writes, a language model reads the keys and values of all the text so far.
+Most of them hardly matter. Faster Flash Decoding (FFD) scans a 2-bit copy of the keys, keeps the
+blocks that score within δ of the best, and attends only those.
+
+Below, one head of a real model recalls a password. **Drag the orange line** to change δ.
+"""
+_CREDIT = """The method is from *Faster Than Flash: Exploiting Attention Sparsity for Efficient
+Long-Context Decoding* by Zhigeng Liu and others (ICML 2026). This course is part of ffd_lab, which
+is independent of them. With that installed, `ffd-lab notebooks FOLDER` gives you these pages as
+notebooks to run.
+"""
+
+
+def build(folder: PathLike) -> Iterator[Path]:
+    """Write index.html and a page for each notebook. Only pages made this way are replaced."""
+    folder, sources = Path(folder), sorted(_bundled.folder("notebooks").glob("0*.ipynb"))
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, and not a folder")
+    notebooks = {f"{path.stem}.html": nbformat.read(path, as_version=4) for path in sources}
+    titles = {"index.html": _TITLE}
+    titles |= {name: x.cells[0].source.split("\n")[0].strip("# ") for name, x in notebooks.items()}
+    for path in (folder / name for name in titles):
+        if path.is_dir() or (path.exists() and _MARK.encode() not in path.read_bytes()):
+            raise ValueError(
+                f"{path} exists, and is not a page of this site: choose another folder"
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    check_writable(folder / "index.html")
+    (folder / ".nojekyll").touch()  # GitHub Pages then serves the files as they are
+    for name in titles:
+        content = _chapter(notebooks[name]) if name in notebooks else _index(titles)
+        write_text(folder / name, _page(name, titles, content))
+        yield folder / name
+
+
+class _Renderer(IPythonRenderer):
+    def inline_math(self, body: str) -> str:
+        return _formula(body)
+
+    def block_math(self, body: str) -> str:
+        return "<span class='display'>" + _formula(body.replace("\\frac", "\\dfrac")) + "</span>"
+
+    def link(self, text: str, url: str, title: str | None = None) -> str:
+        is_chapter = url.endswith(".ipynb") and "/" not in url
+        return super().link(text, url.replace(".ipynb", ".html") if is_chapter else url, title)
+
+
+def _markdown(source: str) -> str:
+    return MarkdownWithMath(renderer=_Renderer(escape=False)).render(source)
+
+
+def _formula(latex: str) -> str:
+    """Drawn by matplotlib as outlines, so that a reader needs no script and no font."""
+    drawn = (
+        latex.strip().replace("\n", " ").replace("\\lVert", "\\Vert").replace("\\rVert", "\\Vert")
+    )
+    font, svg = FontProperties(size=13, math_fontfamily="stix"), BytesIO()
+    with matplotlib.rc_context({"savefig.transparent": True, "svg.fonttype": "path"}):
+        depth = math_to_image(f"${drawn}$", svg, font, format="svg")
+    source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
+    style = f"vertical-align: {-depth:.1f}pt"
+    return f'<img class="formula" alt="{escape(latex)}" style="{style}" src="{source}">'
+
+
+def _chapter(notebook: Any) -> str:
+    views: dict[str, str] = {}  # they go in afterwards, since the converter rewrites HTML
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
+        if "ffd_lab" in output.get("metadata", ()):
+            place = f"<!-- view {len(views)} -->"
+            views[place] = _explorer(output)
+            output.data = {"text/html": place}
+    exporter = HTMLExporter(
+        template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True
+    )
+    exporter.filters = {"markdown2html": _markdown}
+    html, _ = exporter.from_notebook_node(notebook)
+    for place, view in views.items():
+        html = html.replace(place, view)
+    return html
+
+
+def _explorer(output: Any) -> str:
+    recipe = output.metadata["ffd_lab"]["live"]
+    if recipe is None:
+        picture = f"data:image/png;base64,{output.data['image/png']}"
+        width = output.metadata["image/png"]["width"]
+        return f'<img alt="" width="{width}" src="{picture}"><p class="aside">{_NEEDS_PYTHON}</p>'
+    if "saved" in recipe:
+        return browser.fragment("fronts-page.js", recipe["saved"])
+    return getattr(widgets, recipe["maker"])(**recipe["arguments"])._fragment()
+
+
+def _index(titles: dict[str, str]) -> str:
+    chapters = "".join(f"<p>{_link(name, title)}</p>" for name, title in list(titles.items())[1:])
+    view = widgets.explore(layer=18, head=7, step=2)._fragment()
+    return f"{_markdown(_INTRODUCTION)}{view}<h2>The course</h2>{chapters}{_markdown(_CREDIT)}"
+
+
+def _link(name: str, text: str, more: str = "") -> str:
+    return f'<a href="{name}"{more}>{escape(text)}</a>'
+
+
+def _page(name: str, titles: dict[str, str], content: str) -> str:
+    names, here = list(titles), list(titles).index(name)
+    menu = "".join(
+        _link(other, title if i else "Start", ' aria-current="page"' * (other == name))
+        for i, (other, title) in enumerate(titles.items())
+    )
+    back = [_link(x, f"← {titles[x]}", ' rel="prev"') for x in names[:here][-1:]]
+    on = [_link(x, f"{titles[x]} →", ' rel="next"') for x in names[here + 1 :][:1]]
+    light, dark = (
+        HtmlFormatter(style=x).get_token_style_defs(".highlight")
+        for x in ("default", "github-dark")
+    )
+    style = Path(__file__).with_name("site.css").read_text("utf-8")
+    for scheme, rules in (("light", light), ("dark", dark)):
+        style += f"@media (prefers-color-scheme: {scheme}) {{ {' '.join(rules)} }}\n"
+    body = f"<nav>{menu}</nav><main>{content}<footer>{''.join(back + on)}</footer></main>"
+    return browser.page(titles[name], body, f"{_MARK}\n<style>{style}</style>")
