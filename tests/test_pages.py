@@ -99,8 +99,8 @@ def test_what_is_shown_is_what_the_rule_does(name, show, user_rules):
         turn(page, value)
         wait_for_view(page, trace, setting, *place)
         found = trace.explain(setting, place[0], place[2])
-        _, shaded, _ = shading(page)
-        read = found.attended[0, place[1]].repeat(found.block_size)[: len(shaded)]
+        first, shaded, _ = shading(page)
+        read = found.attended[0, place[1]].repeat(found.block_size)[first : first + len(shaded)]
         np.testing.assert_array_equal(shaded, np.r_[read, np.ones(len(shaded) - len(read), bool)])
 
 
@@ -111,7 +111,7 @@ def test_each_blocks_scores_weight_and_reason(preset, decimals, show, example):
     chosen, attended, size = found.chosen[0], found.attended[0, 7], found.block_size
     first, _, _ = shading(page)
     seen, tip = set(), page.locator(".ffd-scores .ffd-tip")
-    for block in [*range(-(-first // size), (first + 600) // size)][:: 1 + 11 * (size == 1)]:
+    for block in [*range(-(-first // size), (first + 300) // size)][:: 1 + 11 * (size == 1)]:
         page.locator(".ffd-passage span").nth(block * size - first).dispatch_event("click")
         text = tip.inner_text()
         assert text.replace(",", "").startswith(f"Token{'s' * (size > 1)} {block * size}")
@@ -206,7 +206,7 @@ def test_two_rules_at_equal_bytes(show, example):
         heaviest = page.locator(".ffd-list button", has_text="only").first.inner_text()
         assert f"{(ours.weights[0, 7] * differ).argmax():,}" in heaviest
         first, _, classes = shading(page)
-        assert ["rival" in x for x in classes] == theirs.attended[0, 7, first:][:600].tolist()
+        assert ["rival" in x for x in classes] == theirs.attended[0, 7, first:][:300].tolist()
     turn(page, 0)
     page.get_by_text("Unequal bytes").wait_for()
 
@@ -242,17 +242,17 @@ def test_the_sweeps_curves(show):
     page, best = show(explorer), explorer.table().iloc[-1]
     chart, box = page.locator("canvas"), page.locator("canvas").bounding_box()
     page.get_by_label("y", exact=True).select_option(label="share kept")
-    page.mouse.move(
-        box["x"] + box["width"] - 42, box["y"] + 19
-    )  # the most kept, at the most traffic
+    # The most kept is at the most traffic: at the top, and somewhere along the right half.
+    for share in np.linspace(1, 0.5, 40):
+        page.mouse.move(box["x"] + share * box["width"], box["y"] + 19)
+        if page.locator(".ffd-tip").is_visible():
+            break
     assert page.locator(".ffd-tip b").inner_text() == "quest budget=0.8"
     page.mouse.down()
     page.mouse.up()
     cells = page.locator(".ffd-pins td").all_text_contents()
-    assert cells[1:6] == [
-        "quest budget=0.8",
-        *(f"{best[x]:.3f}" for x in ("kept", "traffic", "mass", "error")),
-    ]
+    expected = pytest.approx([best[x] for x in ("kept", "traffic", "mass", "error")], abs=5e-4)
+    assert (cells[1], list(map(float, cells[2:6]))) == ("quest budget=0.8", expected)
     for name in ("quest", "centered"):
         page.get_by_role("button", name=name, exact=True).click()
     chart.press("ArrowRight")

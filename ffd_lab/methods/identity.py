@@ -47,7 +47,7 @@ def is_users(x: Any) -> bool:
     """Whether a class, function or module is neither the package's nor an installed library's."""
     name = (x.__name__ if isinstance(x, ModuleType) else x.__module__) or ""
     module = sys.modules.get(name)
-    if name == "abc":  # where a class that type() made seems to come from
+    if name == "abc" and x is not module:  # where a class that type() made seems to come from
         return not hasattr(module, x.__name__)
     if name.partition(".")[0] == "ffd_lab" or name in sys.builtin_module_names:
         return False

@@ -1,6 +1,6 @@
 // The list of blocks worth a look: wrongly skipped, then read by one rule only, then the heaviest.
 
-import { el, percent, whole } from "./dom.js";
+import { el, percent, setText, whole } from "./dom.js";
 import { FATES, FATE_COLOURS, WRONG, tokensText, weightText } from "./shown.js";
 import { excerpt } from "./text.js";
 
@@ -21,12 +21,12 @@ export function blockList(view) {
         el("span", { style: `color: var(--${colour})`, title: words }, words),
         el("span", {}, weightText(view.shown.weightOf(span))),
         el("span.ffd-faint", {}, tokensText(span)),
-        excerpt(view, span, 2),
+        excerpt(view, span, 2, 10),
       );
     return [key, made];
   }
 
-  function draw() {
+  function write() {
     const { shown } = view;
     const { fates, rival, piece } = shown;
     if (listed !== shown) [rows, listed] = [new Map(), shown];
@@ -56,14 +56,17 @@ export function blockList(view) {
       words.push(`${percent(Math.max(0, 1 - shown.mass[shown.stop]))} of the weight is skipped`);
     }
     found.push(...firstOf(shown.heaviest, (i) => fates[i] !== WRONG, MOST_LISTED / 2).map(ofBlock));
-    title.textContent = words.join(" · ");
-    if (String([...rows.keys()]) !== String(found.map(([key]) => key))) {
-      rows = new Map(found);
-      list.replaceChildren(...rows.values());
-    }
+    setText(title, words.join(" · "));
+    rows = new Map(found);
+    // Rows that stay are not touched, so that a drag lays out only the new ones.
+    const wanted = [...rows.values()];
+    for (const old of [...list.children]) if (!wanted.includes(old)) old.remove();
+    wanted.forEach(
+      (one, i) => one === list.children[i] || list.insertBefore(one, list.children[i]),
+    );
   }
 
-  return { el: el("div.ffd-blocks", {}, title, list), draw };
+  return { el: el("div.ffd-blocks", {}, title, list), write };
 }
 
 function firstOf(order, test, count) {

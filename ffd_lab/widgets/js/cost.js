@@ -1,7 +1,7 @@
 // What the setting costs and buys: its bytes, and its dot on the curve of error against traffic.
 
 import { Chart, extent, padded, scale } from "./chart.js";
-import { bytes, clamp, digits, el, fixed, nearest, percent } from "./dom.js";
+import { bytes, clamp, digits, el, fixed, nearest, percent, setText } from "./dom.js";
 import { READS } from "./shown.js";
 
 const LEAST_ERROR = 1e-3; // smaller ones lie on the floor
@@ -26,11 +26,11 @@ export function numbersPanel(view) {
     el("span.ffd-key", {}, el(`span.ffd-read-${name}`), name),
   );
 
-  function draw() {
+  function write() {
     const { shown } = view;
     for (const { text, cells } of rows) {
-      cells[0].textContent = text(shown);
-      cells[1].textContent = shown.rival ? text(shown.rival) : "";
+      setText(cells[0], text(shown));
+      setText(cells[1], shown.rival ? text(shown.rival) : "");
     }
     table.classList.toggle("ffd-two", Boolean(shown.rival));
     const read = (name) => shown.scene.reads[name][shown.stop];
@@ -42,7 +42,7 @@ export function numbersPanel(view) {
     bar.title = bar.ariaLabel = [...words, `dense attention: ${bytes(read("dense"))}`].join("\n");
   }
 
-  return { el: el("div.ffd-numbers", {}, table, el("div.ffd-row", {}, bar, ...keys)), draw };
+  return { el: el("div.ffd-numbers", {}, table, el("div.ffd-row", {}, bar, ...keys)), write };
 }
 
 export function curvePanel(view) {

@@ -37,9 +37,14 @@ export function menu(name, onChoose, labelled = true) {
         values = options.map(([value]) => value);
         select.replaceChildren(...options.map(([, label]) => el("option", {}, String(label))));
       }
-      select.selectedIndex = values.indexOf(chosen);
+      if (values[select.selectedIndex] !== chosen) select.selectedIndex = values.indexOf(chosen);
     },
   };
+}
+
+/** Equal text is left alone, since setting it would have the page laid out again. */
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
 }
 
 export function button(text, onclick, properties = {}) {

@@ -1,7 +1,7 @@
 // The map of layers and heads, as means over the steps. A click opens a head.
 
 import { Chart } from "./chart.js";
-import { button, clamp, el, fixed, menu, percent } from "./dom.js";
+import { button, clamp, el, fixed, menu, percent, setText } from "./dom.js";
 
 // The top of each figure's colours is fixed, so that they compare as the knob turns.
 const MAPPED = {
@@ -19,7 +19,7 @@ export function headsPanel(view, figure) {
     "figure in the map",
     (name) => {
       figure = name;
-      draw();
+      view.draw();
     },
     false,
   );
@@ -45,12 +45,6 @@ export function headsPanel(view, figure) {
     const { shown, theme, about } = view;
     if (!shown) return;
     const { shade, colour } = MAPPED[figure];
-    choice.show(
-      Object.entries(MAPPED).map(([name, { label }]) => [name, label]),
-      figure,
-    );
-    ramp.style.setProperty("--top", `var(--${colour})`);
-    top.textContent = MAPPED[figure].top;
     if (!chart.begin()) return;
     const known = cells();
     const heads = known.reduce((most, { head }) => Math.max(most, head + 1), shown.scene.heads);
@@ -146,11 +140,16 @@ export function headsPanel(view, figure) {
     el("span.ffd-grow"),
     worst,
   );
-  return {
-    el: el("div.ffd-map", {}, bar, chart.el),
-    draw() {
-      worst.disabled = !view.isMapped;
-      draw();
-    },
-  };
+
+  function write() {
+    choice.show(
+      Object.entries(MAPPED).map(([name, { label }]) => [name, label]),
+      figure,
+    );
+    ramp.style.setProperty("--top", `var(--${MAPPED[figure].colour})`);
+    setText(top, MAPPED[figure].top);
+    worst.disabled = !view.isMapped;
+  }
+
+  return { el: el("div.ffd-map", {}, bar, chart.el), draw, write };
 }

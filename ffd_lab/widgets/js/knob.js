@@ -1,6 +1,6 @@
 // A slider with a box for its number.
 
-import { digits, el } from "./dom.js";
+import { digits, el, setText } from "./dom.js";
 
 /**
  * `slide(value)` is called during a drag, `rest()` at its end, and `nudge(steps)` for an arrow key.
@@ -46,10 +46,11 @@ export function knob({ slide, rest, nudge, type }) {
     show(now) {
       const text = now.percent ? digits(100 * now.value, 6) : digits(now.value);
       if (text !== shown.text) [box.value, complaint.textContent] = [text, ""];
+      if (String(now.span) !== String(shown.span)) [slider.min, slider.max] = now.span;
       shown = { ...now, text };
-      Object.assign(slider, { min: now.span[0], max: now.span[1], value: now.value });
-      name.textContent = now.name;
-      unit.textContent = now.percent ? "%" : (now.unit ?? "");
+      slider.value = now.value;
+      setText(name, now.name);
+      setText(unit, now.percent ? "%" : (now.unit ?? ""));
       slider.ariaLabel = now.name;
       slider.ariaValueText = text;
       box.ariaLabel = `${now.name} as a number`;

@@ -1,7 +1,7 @@
 // The picture of block scores, which is also the control of the threshold and the zoom.
 
 import { Chart, scale } from "./chart.js";
-import { button, clamp, digits, el, menu, nearest, whole } from "./dom.js";
+import { button, clamp, digits, el, menu, nearest, setText, whole } from "./dom.js";
 import { drawDifference, drawMarks, drawWeights, heightsOf, placeMarks } from "./marks.js";
 import {
   ANYWAY,
@@ -60,17 +60,14 @@ export function scoresPanel(view) {
     x = scale(view.span, [SIDES[0], chart.width - SIDES[1]]);
     heights = kinds[kind];
     marks = placeMarks(shown, heights, x, [chart.height - (shown.rival ? 72 : 56), 6]);
+    exactKey.hidden = !heights.inNats;
     placedFor = key;
   }
 
   function draw() {
     const { shown, theme } = view;
-    if (!shown) return;
-    for (const [fate, count] of counts) count.textContent = whole(shown.counts[fate]);
-    unzoom.hidden = view.span[1] - view.span[0] === shown.tokens;
-    if (!chart.begin()) return;
+    if (!shown || !chart.begin()) return;
     place();
-    exactKey.hidden = !heights.inNats;
     const { y } = marks;
     const floor = chart.height - 18;
     band(Math.floor(view.focus / shown.size), 0.14);
@@ -238,9 +235,11 @@ export function scoresPanel(view) {
   return {
     el: el("div.ffd-plot", {}, el("div.ffd-row", {}, ...legend, exactKey), chart.el),
     controls: [unzoom, kindMenu.el],
-    draw() {
+    draw,
+    write() {
       chart.hideTip();
-      draw();
+      for (const [fate, count] of counts) setText(count, whole(view.shown.counts[fate]));
+      unzoom.hidden = view.span[1] - view.span[0] === view.shown.tokens;
     },
     tell,
   };

@@ -1,19 +1,18 @@
 // The trace's text, shaded where it was read, with a search.
 
-import { button, clamp, el, whole } from "./dom.js";
+import { button, clamp, el, setText, whole } from "./dom.js";
 import { FATE_COLOURS } from "./shown.js";
 
-const PASSAGE_TOKENS = 600;
-const EXCERPT_TOKENS = 24;
+const PASSAGE_TOKENS = 300;
 const visible = (token) => token.replaceAll("\n", "↵");
 
 /** The words around a span's strongest token, which is marked. */
-export function excerpt(view, span, before = EXCERPT_TOKENS / 2) {
+export function excerpt(view, span, before = 12, after = 12) {
   const { tokens } = view.about;
   if (!tokens) return null;
   const best = view.shown.strongest(span);
   const words = (from, to) => visible(tokens.slice(Math.max(0, from), Math.max(0, to)).join(""));
-  const [from, to] = [best - before, Math.min(view.shown.tokens, best - before + EXCERPT_TOKENS)];
+  const [from, to] = [best - before, Math.min(view.shown.tokens, best + after)];
   const [start, stop] = [Math.max(from, span[0]), Math.min(to, span[1])];
   return el(
     "span.ffd-words",
@@ -110,10 +109,10 @@ export function textPanel(view) {
     });
   }
 
-  function draw() {
+  function write() {
     search.disabled = !view.about.tokens;
     if (!view.about.tokens) {
-      passage.textContent = "This trace has no text.";
+      setText(passage, "This trace has no text.");
       earlier.disabled = later.disabled = true;
       return;
     }
@@ -131,5 +130,5 @@ export function textPanel(view) {
   }
 
   const bar = el("div.ffd-row", {}, search, count, el("span.ffd-grow"), where, earlier, later);
-  return { el: el("div.ffd-text", {}, bar, passage), draw };
+  return { el: el("div.ffd-text", {}, bar, passage), write };
 }

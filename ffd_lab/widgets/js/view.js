@@ -6,7 +6,7 @@
 import { blockList } from "./blocks.js";
 import { themeOf } from "./chart.js";
 import { curvePanel, numbersPanel } from "./cost.js";
-import { clamp, digits, el, menu, nearest, rootIn } from "./dom.js";
+import { clamp, digits, el, menu, nearest, rootIn, setText } from "./dom.js";
 import { headsPanel } from "./heads.js";
 import { knob } from "./knob.js";
 import { scoresPanel } from "./scores.js";
@@ -126,16 +126,18 @@ export class LinkedView {
     const { shown } = this;
     if (!shown) return;
     const { stops, stop, scene } = shown;
+    // Canvases first: text drawn on one waits until all earlier changes have been laid out.
+    for (const panel of this.panels) panel.draw?.();
+    for (const panel of this.panels) panel.write?.();
     this.knob.show({
       name: scene.rule.knob,
       unit: scene.rule.unit,
       value: stops[stop],
       span: [stops[0], stops.at(-1)],
     });
-    this.note.textContent = this.note.title = this.words();
+    setText(this.note, (this.note.title = this.words()));
     this.root.ariaBusy = this.isWaiting;
     this.root.classList.toggle("ffd-stale", this.isWaiting || stop in scene.failures);
-    for (const panel of this.panels) panel.draw();
   }
 
   words() {
