@@ -119,7 +119,8 @@ def test_without_a_kernel_a_drag_works_and_a_reopened_notebook_has_its_picture(r
     x, y = grab_line(page)
     page.mouse.move(x, y + 20, steps=5)
     page.mouse.up()
-    assert (delta := float(page.get_by_label("δ as a number").input_value())) > 6
+    delta = float(page.get_by_label("δ as a number").input_value())
+    assert delta > 6
     wait_for_view(page, example, f"centered:{delta}", 18, 7, 2)
     lab(page, run.name)
     note.wait_for()

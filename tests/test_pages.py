@@ -139,11 +139,11 @@ def test_the_picture_is_the_control(show, example):
     x, y = grab_line(page)
     page.mouse.move(x, y - 10, steps=4)
     page.mouse.up()
-    assert (delta := float(page.get_by_label("δ as a number").input_value())) < 4
+    delta = float(page.get_by_label("δ as a number").input_value())
+    assert delta < 4
     wait_for_view(page, example, f"centered:{delta}", 18, 7, 2)
-    assert float(page.locator("canvas[data-line]").get_attribute("data-line")) == pytest.approx(
-        y - 10 - (box := page.locator(".ffd-scores").bounding_box())["y"], abs=1
-    )
+    box, line = page.locator(".ffd-scores").bounding_box(), page.locator("canvas[data-line]")
+    assert box["y"] + float(line.get_attribute("data-line")) == pytest.approx(y - 10, abs=1)
 
     def across(token):
         return box["x"] + 52 + (box["width"] - 60) * token / 4288
@@ -286,7 +286,8 @@ def test_a_page_that_cannot_be_is_refused_and_nothing_is_lost(tmp_path, monkeypa
 def test_the_site(page, example, tmp_path, capsys):
     (mine := tmp_path / "index.html").write_text("mine")
     assert (main(["site", str(tmp_path)]), mine.read_text()) == (1, "mine")
-    assert main(["site", str(site := tmp_path / "new/site")]) == 0
+    site = tmp_path / "new/site"
+    assert main(["site", str(site)]) == 0
     asked, live = [], []
     page.on("request", lambda request: asked.append(request.url))
     page.goto((site / "index.html").as_uri())
