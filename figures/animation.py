@@ -39,7 +39,7 @@ def tour(page):
     yield PAUSE / 2
     yield from glide((x, y), (x, y - 26), (x, y + 26), (x, y))
     page.mouse.up()
-    password = scores["x"] + 0.33 * scores["width"], scores["y"] + 18
+    password = scores["x"] + 52 + (scores["width"] - 60) * 1177 / 4288, scores["y"] + 38
     yield from glide((x, y), password, frames=4)
     yield 1.5 * PAUSE
     page.mouse.move(*(start := (password[0] - 40, y + 60)))

@@ -56,7 +56,7 @@ def picture(page):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -129,7 +129,7 @@ def test_without_a_kernel_a_drag_works_and_a_reopened_notebook_has_its_picture(r
 
 def test_the_theme_and_the_button_that_saves_a_page(run, example, tmp_path):
     page = run("ffd.widgets.explore(layer=10, head=3)", "ffd.widgets.explore_roofline()")
-    page.get_by_label("with").select_option("this layer")
+    page.get_by_label("with", exact=True).select_option("this layer")
     press(page, "Save as a page")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download the page").click()
@@ -137,8 +137,10 @@ def test_the_theme_and_the_button_that_saves_a_page(run, example, tmp_path):
     run_cell(page, 1)
     page.locator("img.widget-image").wait_for()
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
-    page.locator(".ffd-linked.ffd-dark").wait_for(state="attached")
-    assert "invert" in page.locator("img.widget-image").evaluate("x => getComputedStyle(x).filter")
+    image = page.locator("img.widget-image")
+    wait_until(lambda: "invert" in image.evaluate("x => getComputedStyle(x).filter"))
+    page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(0, 'start')")
+    page.locator(".ffd-linked.ffd-dark").wait_for(timeout=15000)
     page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     end_kernels(page)
     page.goto(saved.as_uri())

@@ -148,7 +148,7 @@ def test_each_way_to_name_a_rule(mean_key, example):
 
 def test_a_change_from_the_browser_that_fails_is_taken_back(example):
     explorer = widgets.explore(example, method="quest")
-    explorer._view.state = explorer._view.state | {"knob": 2, "layer": 2}
+    explorer._answer({"changes": {"knob": 2, "layer": 2}, "id": 1})
     assert "budget must be from 0 to 1" in explorer._message.value
     assert (explorer._view.state["knob"], explorer.knob.value, explorer.layer.value) == (
         0.1,

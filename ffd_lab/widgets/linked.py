@@ -27,7 +27,7 @@ _UNBOUNDED = 1e300  # JSON has no infinity
 class _View(anywidget.AnyWidget):
     _esm, _css = browser.script("view-widget.js"), browser.style()
     about, scene, rival = (traitlets.Bytes().tag(sync=True) for _ in range(3))
-    state = traitlets.Dict().tag(sync=True)  # the controls, which both sides set
+    state = traitlets.Dict().tag(sync=True)  # the controls; the browser asks for changes
     rules = traitlets.List().tag(sync=True)
     version = traitlets.Int().tag(sync=True)  # of the stops, so that old overviews are dropped
 
@@ -72,7 +72,6 @@ class LinkedView(LiveExplorer):
         scopes += [("this step", ("steps",)), ("this layer and step", ("layers", "steps"))]
         self._scope = parts.choice("with", scopes, ())
         self._start([self._view], self._page_button(self._chosen_scope), self._scope)
-        self._view.observe(self._guarded(self._follow_browser), "state")
         self._view.on_msg(lambda _, asked, __: self._answer(asked))
 
     @property
@@ -156,17 +155,15 @@ class LinkedView(LiveExplorer):
                 if name in ("layer", "method"):
                     self._fit_controls()
 
-    def _follow_browser(self) -> None:
-        if not self._is_setting:
-            before, wanted = vars(self._now), self._view.state
-            changed = [name for name in before if _plain(before[name]) != _plain(wanted[name])]
-            try:
-                self._set(**{name: wanted[name] for name in changed})
-                self._redraw()
-            except Exception:  # the browser goes back to what it last showed
-                self._set(**before)
-                self._redraw()
-                raise
+    def _follow_browser(self, changes: Mapping[str, Any]) -> None:
+        before = vars(self._now)
+        try:
+            self._set(**changes)
+            self._redraw()
+        except Exception:  # the browser goes back to what it last showed
+            self._set(**before)
+            self._redraw()
+            raise
 
     def _fit_controls(self) -> None:
         heads = self._trace.layer(self.layer.value).q.shape[1]
@@ -221,6 +218,13 @@ class LinkedView(LiveExplorer):
             self._complain(str(warning.message))
 
     def _answer(self, asked: Mapping[str, Any]) -> None:
+        if "changes" in asked:
+            self._guarded(self._follow_browser)(changes=asked["changes"])
+            self._view.send({"id": asked["id"]})
+        else:
+            self._send_map(asked)
+
+    def _send_map(self, asked: Mapping[str, Any]) -> None:
         """The browser asks for the map a KV head at a time, so that a click waits for only one."""
         try:
             with self._lock, self._showing_warnings():
@@ -236,7 +240,3 @@ def _value_of(rule: Method) -> float:
     """The knob as a number that a slider can hold."""
     most = 1000 if rule.knob == "delta" else _UNBOUNDED
     return check_number(rule.knob, rule.settings()[rule.knob], -most, most)
-
-
-def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value

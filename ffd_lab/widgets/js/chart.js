@@ -27,6 +27,7 @@ export function themeOf(root, onChange) {
   // The root's colour has a short transition, so that any host's change of theme is noticed.
   root.addEventListener("transitionend", (event) => event.target === root && refresh());
   new ResizeObserver(refresh).observe(root);
+  new IntersectionObserver(refresh).observe(root); // a cell off the screen has no transitions
   read();
   return theme;
 }

@@ -17,6 +17,9 @@ export function el(kind, properties = {}, ...children) {
 export function rootIn(parent, kind) {
   const made = el(`div.ffd.${kind}.mathjax_ignore.tex2jax_ignore`, {
     "data-lm-suppress-shortcuts": "true",
+    onkeydown(event) {
+      if (event.key === "Enter" && !event.shiftKey && !event.ctrlKey) event.stopPropagation();
+    },
   });
   parent.append(made);
   return made;

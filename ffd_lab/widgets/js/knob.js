@@ -30,16 +30,20 @@ export function knob({ slide, rest, nudge, type }) {
       nudge(steps[event.key]);
     },
   });
+  const enter = () => {
+    if (box.value === shown.text) return;
+    const [typed, value] = [box.value, numberIn(box.value, shown.percent)];
+    box.value = shown.text;
+    complaint.textContent = Number.isNaN(value)
+      ? `“${typed}” is not a number.`
+      : (type(value) ?? "");
+  };
   const box = el("input", {
     type: "text",
     inputMode: "decimal",
-    onchange() {
-      const [typed, value] = [box.value, numberIn(box.value, shown.percent)];
-      box.value = shown.text;
-      complaint.textContent = Number.isNaN(value)
-        ? `“${typed}” is not a number.`
-        : (type(value) ?? "");
-    },
+    onchange: enter,
+    // JupyterLab cancels Enter, so that no change follows it.
+    onkeydown: (event) => void (event.key === "Enter" && enter()),
   });
   return {
     el: el("div.ffd-knob", {}, name, slider, box, unit, complaint),

@@ -75,9 +75,9 @@ export class LinkedView {
     const mine = ++this.updates;
     const [about, [scene, rival]] = await Promise.all([host.about(), host.scenes()]);
     if (mine !== this.updates) return;
-    const [before, zoom] = [this.shown, String(this.state?.zoom)];
+    const [before, zoom] = [this.shown, this.zoom];
     const state = host.state();
-    Object.assign(this, { about, state });
+    Object.assign(this, { about, state, zoom: String(state.zoom) });
     this.root.dataset.lead = about.lead;
     const { layer, kv_head: kvHead, step } = scene.place;
     const isHere =
@@ -96,7 +96,7 @@ export class LinkedView {
     this.span = [from, clamp(state.zoom[1], from + 1, scene.tokens)];
     const isOutside = !(this.focus >= this.span[0] && this.focus < this.span[1]);
     const movedOn = before !== this.shown && !this.focusIsChosen;
-    if (!(this.focus < scene.tokens) || movedOn || (isOutside && zoom !== String(state.zoom))) {
+    if (!(this.focus < scene.tokens) || movedOn || (isOutside && zoom !== this.zoom)) {
       const start = from < SINK_TOKENS && this.span[1] > SINK_TOKENS ? SINK_TOKENS : from;
       [this.focus, this.focusIsChosen] = [this.shown.strongest([start, this.span[1]]), false];
     }
@@ -157,6 +157,7 @@ export class LinkedView {
 
   set(changes) {
     this.host.set(changes);
+    this.state = this.host.state(); // the next key may come before the next picture
   }
 
   stopNear(value) {
