@@ -140,7 +140,7 @@ def test_the_theme_and_the_button_that_saves_a_page(run, example, tmp_path):
     image = page.locator("img.widget-image")
     wait_until(lambda: "invert" in image.evaluate("x => getComputedStyle(x).filter"))
     page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(0, 'start')")
-    page.locator(".ffd-linked.ffd-dark").wait_for(timeout=15000)
+    page.locator(".ffd-linked.ffd-dark").wait_for()
     page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     end_kernels(page)
     page.goto(saved.as_uri())

@@ -24,10 +24,14 @@ export function themeOf(root, onChange) {
     read();
     onChange();
   };
-  // The root's colour has a short transition, so that any host's change of theme is noticed.
-  root.addEventListener("transitionend", (event) => event.target === root && refresh());
+  // Hosts have no common event for a change of theme, so it is looked for while on the screen.
+  let timer;
+  new IntersectionObserver((entries) => {
+    clearInterval(timer);
+    if (!entries.at(-1).isIntersecting) return;
+    timer = setInterval(() => getComputedStyle(root).color === theme.ink || refresh(), 250);
+  }).observe(root);
   new ResizeObserver(refresh).observe(root);
-  new IntersectionObserver(refresh).observe(root); // a cell off the screen has no transitions
   read();
   return theme;
 }
