@@ -352,3 +352,32 @@ def test_the_kernel_explorer_draws_the_scan_score_that_kept_a_block(example):
     x, y = lines["scan, crossed"].get_data()
     assert set(x.astype(int)) == set(np.flatnonzero(crossing))
     assert y.min() >= step.threshold[0, 7]
+
+
+def test_an_edited_function_of_a_rule_counts_as_an_edit(mean_key):
+    own = {"mean_key": mean_key, "SIGN": 1, "__name__": "__main__"}
+    exec(
+        "class Signed(mean_key):\n def scan(self, head):\n  found = mean_key.scan(self, head)\n"
+        "  return found._replace(scores=SIGN * found.scores)",
+        own,
+    )
+    trace, rule = small_trace(), own["Signed"]
+    sweep = widgets.explore_sweep(trace, rule, points=2, budget=(0.1, 0.4))
+    view = widgets.explore(trace, method=rule)
+    before, own["SIGN"] = view._view.scene, -1
+    with pytest.raises(ValueError, match="has been edited"):
+        sweep.open_worst("Signed budget=0.1")
+    sweep.budget.value = (0.2, 0.3)
+    sweep.run()
+    assert sweep.table().value.tolist() == [0.2, 0.3]
+    view._fragment()
+    assert before != view._view.scene == widgets.explore(trace, method=rule)._view.scene
+
+
+def test_a_mistyped_value_leaves_the_slider_and_one_rule_is_no_pair():
+    view = widgets.explore(small_trace())
+    view.delta.value = 500
+    view.delta.value = 5
+    assert max(view._scenes["scene"].scenes.rules) == 15
+    view._answer({"changes": {"against": "centered"}, "id": 1})
+    assert (view.against.value, "both rules are" in view._message.value) == ("", True)

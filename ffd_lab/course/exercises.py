@@ -131,8 +131,8 @@ def _keep_page(rng: np.random.Generator) -> Cases:
     k = rng.normal(size=(1, 1, 6 * 128, 16))
     k[0, 0, [0, 200, 400], [0, 0, 1]] = 12, 10, 12  # one page for each head, and one near the sink
     k[0, 0, 1, 1] = 12
-    q = np.eye(16)[None, :2]
-    for delta in (0, 3):
+    for delta, sizes in ((0, [1, 1]), (3, [1, 1]), (1, [2, 0.5]), (3, [0.5, 2])):
+        q = np.eye(16)[None, :2] * np.c_[sizes]  # so that the heads' thresholds differ too
         kept = reference.explain(q, k, k, Config.paper(delta), scale=1).kept[0, 0]
         yield (q[0], k[0, 0], delta), kept
 

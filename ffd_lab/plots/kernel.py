@@ -105,7 +105,9 @@ class SplitScores:
         top = max(scan.max(), refined.max(), explanation.pseudo_max[at])
         every = 1 + len(pages) // 17
         self.ax.set_xticks(np.arange(len(pages))[::every] + 0.5, map(str, pages[::every]))
-        self.ax.set(xlim=(0, len(pages)), ylim=(min(np.median(scan) - 3, top - 10), top + 1))
+        self.ax.set(
+            xlim=(-len(pages) / 100, len(pages)), ylim=(min(np.median(scan) - 3, top - 10), top + 1)
+        )
 
 
 def split_scores(

@@ -108,7 +108,9 @@ class Explorer(ipywidgets.VBox):
         """Draw for the first time. A fault is raised now, and later shown in the widget."""
         offer = button("Export", self._guarded(self._offer_exports))
         hiding = ipywidgets.HTML(f"<style>.{self._still} {{display: none}}</style>")
-        self.children = [*rows, row(offer, *actions, self._links, self._message, hiding)]
+        # One that waits for a button shows its messages beside that.
+        messages = [self._message] if follow else []
+        self.children = [*rows, row(offer, *actions, self._links, *messages, hiding)]
         self._redraw()
         for control in self._controls.values() if follow else ():
             control.observe(self._guarded(self._redraw), "value")

@@ -61,7 +61,7 @@ class GenerationExplorer(DrawnExplorer):
             self._ax = self.figure.add_axes((0.065, 0.2, 0.92, 0.67))
         self._generate()
         run = parts.button("Generate", self._guarded(self.run))
-        choices = parts.row(self.method, self.tokens, run, self._status)
+        choices = parts.row(self.method, self.tokens, run, self._status, self._message)
         self._start([self.prompt, choices, self._texts, self._picture_row()], follow=False)
 
     def run(self) -> None:

@@ -105,7 +105,7 @@ class HeadExplorer(LinkedView):
             ax.set_xlabel("layer (mean over steps)")
             square = [x, x + 1, x + 1, x, x], [y, y, y + 1, y + 1, y]
             ax.plot(*square, color=VERMILION, linewidth=2, scalex=False, scaley=False)
-        source, steps = self._scenes["scene"][1], mapped(range(len(self._trace.positions)))
+        source, steps = self._scenes["scene"].scenes, mapped(range(len(self._trace.positions)))
         masks = Masks(**source.overview(*self._place()[0][:2], steps)["mask"]).rows(
             len(source.rules)
         )

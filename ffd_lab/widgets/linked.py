@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anywidget
 import ipywidgets
@@ -30,6 +30,14 @@ class _View(anywidget.AnyWidget):
     state = traitlets.Dict().tag(sync=True)  # the controls; the browser asks for changes
     rules = traitlets.List().tag(sync=True)
     version = traitlets.Int().tag(sync=True)  # of the stops, so that old overviews are dropped
+    reveal = traitlets.Bool().tag(sync=True)  # whether to scroll to it when it appears
+
+
+class _Made(NamedTuple):
+    offered: Method
+    code: str
+    value: float  # the knob's, which is a stop beside the usual ones
+    scenes: scenes.Scenes
 
 
 class LinkedView(LiveExplorer):
@@ -64,7 +72,7 @@ class LinkedView(LiveExplorer):
         )
         self.preset, self.delta, self._knob_name = self.method, self.knob, ""
         self._heads, self._is_setting = Heads(trace), False
-        self._scenes: dict[str, tuple[Method, scenes.Scenes]] = {}
+        self._scenes: dict[str, _Made] = {}
         self._sent: dict[str, Any] = {}
         about = scenes.about(trace, trace.layers, range(len(trace.positions)))
         self._view = _View(about=browser.pack(about | {"lead": self._lead}), rules=[*self._offered])
@@ -119,7 +127,8 @@ class LinkedView(LiveExplorer):
         return f"What {' and '.join(shown)} read{'s' * (not self.against.value)}"
 
     def _fragment(self, layers: Any = None, steps: Any = None) -> str:
-        shown = [self._scenes[role][1] for role in ("scene", "rival") if role in self._scenes]
+        self._redraw()  # the rule may have been edited
+        shown = [self._scenes[role].scenes for role in ("scene", "rival") if role in self._scenes]
         state = vars(self._now) | {"lead": self._lead}
         return linked_page.fragment(self._trace, shown, state, layers, steps)
 
@@ -182,6 +191,8 @@ class LinkedView(LiveExplorer):
     def _update_browser(self) -> None:
         with self._setting(), self._view.hold_sync(), self._showing_warnings():
             self._fit_controls()
+            if self.method.value == self.against.value:
+                raise ValueError(f"both rules are {self.method.value}: choose another")
             place, _ = self._place()
             for role, label in (("scene", self.method.value), ("rival", self.against.value)):
                 source = self._source(role, label)
@@ -200,15 +211,21 @@ class LinkedView(LiveExplorer):
             self._scenes.pop(role, None)
             return None
         offered, known = self._offered[label], self._scenes.get(role)
-        is_missing = role == "scene" and known and self.knob.value not in known[1].rules
-        if not known or known[0] is not offered or is_missing:
-            rule = self.rule if role == "scene" else offered
-            known = self._scenes[role] = (
-                offered,
-                scenes.Scenes(self._trace, rule, self._heads, label),
-            )
+        rule, code = self.rule if role == "scene" else offered, rules.code_of(offered)
+        if known and known.code != code and known.offered.name == offered.name:
+            self._heads, known = Heads(self._trace), None  # they hold the old code's summaries
+            self._complain(f"{label} has been edited, and is now shown as it is.")
+        if not known or known.offered is not offered or self._needs_other_stops(role, known):
+            made = scenes.Scenes(self._trace, rule, self._heads, label)
+            known = self._scenes[role] = _Made(offered, code, _value_of(rule), made)
             self._view.version += role == "scene"
-        return known[1]
+        return known.scenes
+
+    def _needs_other_stops(self, role: str, known: _Made) -> bool:
+        """A value far outside the usual ones stretches the slider, so stays only while in use."""
+        now, usual = self.knob.value, known.offered.usual_values()
+        is_stray = known.value != now and not min(usual) <= known.value <= max(usual)
+        return role == "scene" and (is_stray or now not in known.scenes.rules)
 
     @contextmanager
     def _showing_warnings(self) -> Iterator[None]:
@@ -229,7 +246,9 @@ class LinkedView(LiveExplorer):
         try:
             with self._lock, self._showing_warnings():
                 steps = scenes.mapped(range(len(self._trace.positions)))
-                found = self._scenes["scene"][1].overview(asked["layer"], asked["kv_head"], steps)
+                found = self._scenes["scene"].scenes.overview(
+                    asked["layer"], asked["kv_head"], steps
+                )
         except Exception as error:
             found = {"failure": str(error)}
             self._complain(f"The map lacks layer {asked['layer']}: {error}")

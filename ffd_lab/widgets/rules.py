@@ -69,6 +69,11 @@ def as_it_is_now(rule: Method) -> Method:
     return rule if is_same else methods.get(latest).replace(**rule.variant())
 
 
+def code_of(rule: Method) -> str:
+    """Changes when the rule's class is edited, or any function or value of the user's in it."""
+    return digest(type(as_it_is_now(rule)))
+
+
 def name_of(rule: Method) -> str | None:
     """What `methods.get` makes this rule of in any new Python, if there is such a text."""
     if rule.name not in methods.names(built_in=True):

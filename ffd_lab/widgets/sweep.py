@@ -59,7 +59,10 @@ def explore_sweep(
     sizes = [("usual", 0), *((str(n), n) for n in (1, 4, 16, 64, 128))]
     controls = {
         "methods": ipywidgets.SelectMultiple(
-            options=list(offered), value=chosen, rows=7, layout={"width": "170px"}
+            options=list(dict.fromkeys([*chosen, *offered])),
+            value=chosen,
+            rows=7,
+            layout={"width": "170px"},
         ),
         "delta": _range("delta", delta, 0, 20, 0.5),
         "budget": _range("budget", budget, 0.01, 1, 0.01),
@@ -110,7 +113,7 @@ class SweepExplorer(LiveExplorer):
         actions = {"Run": self._press_run, "Stop": self.stop, "Clear": self.clear}
         buttons = [parts.button(text, self._guarded(action)) for text, action in actions.items()]
         menu, *sliders, bits, size = controls.values()
-        running = parts.row(bits, size, *buttons, self._bar, self._status)
+        running = parts.row(bits, size, *buttons, self._bar, self._status, self._message)
         rows = [parts.row(menu, ipywidgets.VBox(sliders)), running, self._view]
         self._start(rows, self._page_button(), follow=False)
         self.children = [*self.children, self._below]
@@ -130,6 +133,7 @@ class SweepExplorer(LiveExplorer):
     def clear(self) -> None:
         """Forget all results, and end a sweep that is running."""
         self._job.clear()
+        self.worst, self._below.children = None, []
 
     def pin(self, point: str) -> None:
         """Mark a point and list its figures. Pinning it again takes it off."""
@@ -153,9 +157,11 @@ class SweepExplorer(LiveExplorer):
     def open_worst(self, point: str) -> None:
         """Show the head and step of a point's largest error below, in the linked view."""
         check_choice("point", point, list(self._points().index))
-        if rules.as_it_is_now(rule := self._job.rule_of(point)) is not rule:
+        rule = self._job.rule_of(point)
+        if self._job.is_edited(point):
             raise ValueError(f"{rule.name} has been edited since this point: press Run")
         self.worst = explore(self._trace, method=rule, **self._job.worst_head(point))
+        self.worst._view.reveal = True
         title = ipywidgets.HTML(f"<b>The worst head of {parts.html_text(point)}</b>")
         self._below.children = [title, self.worst]
 

@@ -11,7 +11,7 @@ from ffd_lab import methods, sweeps
 from ffd_lab.methods import Method
 from ffd_lab.methods.spelling import parse_value
 from ffd_lab.traces import Trace
-from ffd_lab.widgets.rules import as_it_is_now, name_of
+from ffd_lab.widgets.rules import code_of, name_of
 
 
 class Listener(NamedTuple):
@@ -27,6 +27,7 @@ class SweepJob:
         self.points = None if results is None else _labelled(sweeps.summary(results))
         self._trace, self._tell = trace, listener
         self._rules: dict[str, Method] = {}  # of the points that were measured here
+        self._code: dict[str, str] = {}  # of each point's rule, when it was measured
         self._stopping, self._cleared, self._lock = Event(), False, Lock()
         self._thread: Thread | None = None
 
@@ -58,9 +59,12 @@ class SweepJob:
         self._tell.progress("", 0)
         self._tell.changed()
 
+    def is_edited(self, label: str) -> bool:
+        return label in self._rules and code_of(self._rules[label]) != self._code[label]
+
     def drop_edited(self) -> None:
         """Forget what the old code of a rule measured, if its cell has been run again."""
-        if stale := [x for x, rule in self._rules.items() if as_it_is_now(rule) is not rule]:
+        if stale := list(filter(self.is_edited, self._rules)):
             assert self.points is not None
             self._rules = {x: rule for x, rule in self._rules.items() if x not in stale}
             self.points = rest if len(rest := self.points.drop(stale)) else None
@@ -132,6 +136,7 @@ class SweepJob:
                 self.points = both[~both.index.duplicated(keep="last")]
                 for label, value in good.value.items():
                     self._rules[str(label)] = rule.replace(**{rule.knob: _number(value)})
+                    self._code[str(label)] = code_of(rule)
         self._tell.changed()
         if len(failed := new.failure.dropna()):
             self._tell.complain(f"{len(failed)} points failed. {failed.index[0]}: {failed.iloc[0]}")

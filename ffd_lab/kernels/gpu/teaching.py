@@ -47,7 +47,8 @@ def split_kernel(
 
     # The threshold. Every split works it out for itself, from the first and the last page.
     ends = tl.maximum(scan_page(q, codes, steps, 0, D), scan_page(q, codes, steps, pages - 1, D))
-    threshold = tl.where(row < G, tl.max(ends, axis=1) - delta, float("inf"))  # padding wants none
+    # Rows from G on are padding, and an infinite threshold stops them from keeping anything.
+    threshold = tl.where(row < G, tl.max(ends, axis=1) - delta, float("inf"))
 
     # The online softmax: the best score so far, and two sums that are relative to it.
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
@@ -59,7 +60,8 @@ def split_kernel(
         if select(scores, threshold):  # if not, this page's residuals and values are never read
             tl.store(kept + page, 1)
             at = (page * PAGE + tl.arange(0, PAGE)[:, None]) * D + channel
-            residual = from_fp8(tl.load(residuals + at)).to(tl.float32) * 256  # it gives x / 256
+            # from_fp8 only moves bits, which leaves each number 256 times too small.
+            residual = from_fp8(tl.load(residuals + at)).to(tl.float32) * 256
             scores += tl.dot(q, tl.trans(residual), input_precision="ieee")  # refine
             new_peak = tl.maximum(peak, tl.max(scores, axis=1))
             shrink = tl.exp(peak - new_peak)  # what the earlier sums are worth now

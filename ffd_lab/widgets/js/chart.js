@@ -67,7 +67,8 @@ function logTicks(low, high, count) {
   for (let power = Math.floor(Math.log10(low)); 10 ** power <= high; power += skip) {
     for (const n of count > 2.5 * decades ? [1, 2, 5] : [1]) found.push(n * 10 ** power);
   }
-  return found.filter((x) => x >= low && x <= high);
+  const within = found.filter((x) => x >= low && x <= high);
+  return within.length > 1 || count > 50 ? within : logTicks(low, high, 2 * count);
 }
 
 /** The least and the greatest finite number above `above` in some arrays. */

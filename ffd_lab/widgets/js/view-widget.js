@@ -48,7 +48,7 @@ function render({ model, el: parent }) {
   });
   for (const name of ["state", "scene", "rival", "version"])
     model.on(`change:${name}`, () => view.update());
-  view.update();
+  view.update().then(() => model.get("reveal") && parent.scrollIntoView({ block: "nearest" }));
 }
 
 export default { render };
