@@ -70,6 +70,11 @@ def check_memory(what: str, nbytes: float) -> None:
         )
 
 
+def memory_is_short() -> bool:
+    """Whether to do without what is kept only to save time."""
+    return _free_bytes() < 3e9
+
+
 def _free_bytes() -> float:
     """What the machine has, within the limits of this process and of its container or job."""
     import psutil

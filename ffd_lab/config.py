@@ -4,10 +4,11 @@ import math
 from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from typing import Any, Literal, Self
 
-from ffd_lab._checks import check_choice, check_delta, check_integer
+from ffd_lab._checks import check_choice, check_delta, check_integer, check_number
 
-PRESETS = ("centered", "lean", "paper", "released")
-_PSEUDO_MAXIMA = ("scan", "refined", "recent", "true")
+PRESETS = ("centered", "fast", "lean", "paper", "released")
+_PSEUDO_MAXIMA = ("scan", "refined", "recent", "sampled", "true")
+_RESIDUALS = ("fp8", "int8", "whole", "none")
 _FIRST_SETTINGS = {"delta", "bits", "quantizer", "residual", "page_size", "block_size"}
 _FIRST_SETTINGS |= {"pseudo_max", "sink_tokens", "keep_last_page", "compensate"}
 
@@ -20,16 +21,22 @@ class Config:
         delta: Blocks within this many nats of the pseudo-max are kept. `math.inf` keeps all.
         bits: Width of the codes that the scan reads: 1, 2, 4 or 8.
         quantizer: Levels are "symmetric" about zero, or "centered" on each channel's range.
-        residual: How the rest of a key is stored: "fp8" (e4m3), "int8" or "none".
+        residual: How the rest of a key is stored: "fp8" (e4m3), "int8" or "none". With "whole"
+            the 8 bits hold all of the key, so that refining needs no codes.
         page_size: Tokens quantized together, a power of two.
         block_size: Tokens kept or skipped together, a power of two. By default a whole page.
         pseudo_max: The best "scan" score of the first and last sealed page; the best "refined"
             score of those pages and the tail; the log-sum-exp of the "recent" refined scores, of
-            the last sealed page and the tail; or the "true" maximum: the best refined score of
-            all tokens, which takes a full pass and serves only as an ablation.
+            the last sealed page and the tail; the log-sum-exp of all scores as "sampled" from the
+            scan of four pages; or the "true" maximum: the best refined score of all tokens, which
+            takes a full pass and serves only as an ablation.
         sink_tokens: Blocks that hold any of the first this many tokens are always kept.
         keep_last_page: Whether the last sealed page is always kept.
-        compensate: Whether skipped tokens count with their scan score and their page's mean value.
+        compensate: Whether skipped tokens count with their scan score and a mean value.
+        mean_value: Whether that is the mean of the token's "page", or of "all" sealed pages.
+        scan_channels: The share of channels that the scan reads. The rest count at their center.
+        value_bits: 16 leaves values as they came. 8 rounds them, with a scale for each token.
+        exact_sink: Whether the first `sink_tokens` keys are also stored unquantized.
         preset_name: The preset that made it, which names it in tables. It is not a setting.
     """
 
@@ -37,13 +44,17 @@ class Config:
     _: KW_ONLY
     bits: int = 2
     quantizer: Literal["symmetric", "centered"] = "symmetric"
-    residual: Literal["fp8", "int8", "none"] = "fp8"
+    residual: Literal["fp8", "int8", "whole", "none"] = "fp8"
     page_size: int = 128
     block_size: int = None  # type: ignore[assignment]  # an int once constructed
-    pseudo_max: Literal["scan", "refined", "recent", "true"] = "scan"
+    pseudo_max: Literal["scan", "refined", "recent", "sampled", "true"] = "scan"
     sink_tokens: int = 0
     keep_last_page: bool = False
     compensate: bool = False
+    mean_value: Literal["page", "all"] = "page"
+    scan_channels: float = 1.0
+    value_bits: int = 16
+    exact_sink: bool = False
     preset_name: InitVar[str | None] = None
 
     def __post_init__(self, preset_name: str | None) -> None:
@@ -53,18 +64,31 @@ class Config:
             "delta": check_delta(self.delta),
             "bits": check_choice("bits", check_integer("bits", self.bits), (1, 2, 4, 8)),
             "quantizer": check_choice("quantizer", self.quantizer, ("symmetric", "centered")),
-            "residual": check_choice("residual", self.residual, ("fp8", "int8", "none")),
+            "residual": check_choice("residual", self.residual, _RESIDUALS),
             "page_size": page_size,
             "block_size": _check_power_of_two("block_size", block_size),
             "pseudo_max": check_choice("pseudo_max", self.pseudo_max, _PSEUDO_MAXIMA),
             "sink_tokens": check_integer("sink_tokens", self.sink_tokens, low=0),
             "keep_last_page": check_choice("keep_last_page", self.keep_last_page, (False, True)),
             "compensate": check_choice("compensate", self.compensate, (False, True)),
+            "mean_value": check_choice("mean_value", self.mean_value, ("page", "all")),
+            "scan_channels": check_number("scan_channels", self.scan_channels, 1e-9, 1),
+            "value_bits": check_choice("value_bits", self.value_bits, (8, 16)),
+            "exact_sink": check_choice("exact_sink", self.exact_sink, (False, True)),
             "preset_name": check_choice("preset_name", preset_name, (None, *PRESETS)),
         }
         if block_size > page_size:
             raise ValueError(
                 f"block_size must be at most page_size ({page_size}), got {block_size}"
+            )
+        if self.exact_sink and self.sink_tokens > page_size:
+            raise ValueError(
+                f"exact_sink takes at most a page of sink_tokens, got {self.sink_tokens}"
+            )
+        if self.scan_channels < 1 and self.residual != "whole":
+            raise ValueError(
+                f"scan_channels below 1 needs residual='whole', got {self.residual!r}, which is of "
+                "no use without all the codes"
             )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -114,9 +138,29 @@ class Config:
         return cls.centered(delta, **(choices | changes))
 
     @classmethod
-    def preset(cls, name: str, delta: float = 5.0, **changes: Any) -> Self:
-        """The preset called `name`, with `delta` in that preset's own unit."""
-        return getattr(cls, check_choice("preset", name, PRESETS))(delta, **changes)
+    def fast(cls, delta: float = 8.0, **changes: Any) -> Self:
+        """`lean`, scanning a quarter of the channels, with 8 bits for a kept key and its value.
+
+        It keeps the tokens that seem to hold more than exp(-delta) of a head's attention.
+        """
+        page_size = _check_power_of_two("page_size", changes.get("page_size", cls.page_size))
+        choices: dict[str, Any] = {
+            "sink_tokens": min(4, page_size),
+            "residual": "whole",
+            "pseudo_max": "sampled",
+            "mean_value": "all",
+            "scan_channels": 0.25,
+            "value_bits": 8,
+            "exact_sink": True,
+            "preset_name": "fast",
+        }
+        return cls.lean(delta, **(choices | changes))
+
+    @classmethod
+    def preset(cls, name: str, delta: float | None = None, **changes: Any) -> Self:
+        """The preset called `name`, with `delta` in that preset's own unit, or its default."""
+        make = getattr(cls, check_choice("preset", name, PRESETS))
+        return make(**changes) if delta is None else make(delta, **changes)
 
 
 def settings_of(config: Config) -> dict[str, Any]:

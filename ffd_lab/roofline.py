@@ -97,7 +97,9 @@ def predict(
     per_ms = check_number("bandwidth", bandwidth, 1e-3, 1e9) * 1e6
     config = Config.centered() if config is None else check_config(config)
     tail = check_integer("tokens", tokens, low=1) % config.page_size
-    read = (tokens - tail) * traffic(check_number("kept", kept, 0, 1), config) + tail
+    read = (tokens - tail) * traffic(
+        check_number("kept", kept, 0, 1), config, model.head_dim
+    ) + tail
     token_ms = 4 * check_integer("batch", batch, low=1) * model.kv_heads * model.head_dim / per_ms
     fixed = check_number("call_us", call_us, 0, 1e9) / 1e3
     dense, ffd = fixed + tokens * token_ms, fixed + read * token_ms

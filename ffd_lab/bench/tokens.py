@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ffd_lab._checks import check_integer
+from ffd_lab._files import PathLike
 from ffd_lab.bench import machine
 from ffd_lab.config import Config
 from ffd_lab.methods.registry import MethodLike, get
@@ -27,15 +28,16 @@ def generation(
     new_tokens: int = 128,
     config: MethodLike | None = None,
     rounds: int = 3,
+    prefill: PathLike | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Time `new_tokens` after a shared prefill: stock, with a preallocated cache, and with FFD.
 
     All three are steered to go on with the text itself, so they do the same work on real text.
     `tokens_per_s` covers the whole call, in which FFD also packs the cache; `later_step_ms` is
-    the median step after the first.
+    the median step after the first. `prefill` is a file, as for `hf.capture`.
     """
-    from ffd_lab.hf import enable, models
+    from ffd_lab.hf import enable, models, prefills
 
     config = get(Config.centered() if config is None else config)
     if config.kernel_config is None:
@@ -47,8 +49,12 @@ def generation(
     if len(ids) < tokens:
         raise ValueError(f"text has {len(ids):,} tokens, and tokens is {tokens:,}")
     turns = _CONTENDERS * check_integer("rounds", rounds, low=1)
-    with torch.no_grad():
-        _, prefilled = models.feed(model, torch.tensor([ids[: start - 1]]), None)
+    prefilled: Any = (
+        prefills.cache_of(model, ids, prefill, start - 1, progress) if prefill else None
+    )
+    if rest := ids[prefilled.get_seq_length() if prefill else 0 : start - 1]:
+        with torch.no_grad():
+            _, prefilled = models.feed(model, torch.tensor([rest]), prefilled)
     with enable(model, config):  # compiles the kernel
         _step_seconds(model, ids[: start + 2], start, deepcopy(prefilled))
     steps: dict[str, list[np.ndarray]] = {name: [] for name in _CONTENDERS}

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config(parser)
     add("--calibration", type=Path, help="a calibration's file, in place of the preset and δ")
     add("--rounds", type=int, help="runs of each contender, in turns; default: 3")
+    shared.add_prefill(parser)
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
     add("-o", "--output", type=Path, help="write the table as CSV")
 
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError("a calibration has its own settings: leave out --preset and --delta")
         config = methods.Calibration.load(options.calibration)
     model, tokenizer = models.load(options.model, options.revision, options.dtype)
-    sizes = shared.given(options, "tokens", "new_tokens", "rounds")
+    sizes = shared.given(options, "tokens", "new_tokens", "rounds", "prefill")
     table = bench.generation(model, tokenizer, text, config=config, **sizes)
     if options.output:
         tables.write(table, options.output)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ffd_lab._files import check_writable, read_text
-from ffd_lab.cli.options import check_trace_output, given, length
+from ffd_lab.cli.options import add_prefill, check_trace_output, given, length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=length, help="cut the text to this length first")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16")
     add("--history", action="store_true", help="also record accumulated attention, for H2O")
+    add_prefill(parser)
     add("--revision", help="the model's branch or commit")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
 
@@ -34,11 +35,13 @@ def run(options: argparse.Namespace) -> None:
     if check_writable(options.output).exists() and options.output.samefile(options.text):
         raise ValueError(f"the output would overwrite the text, {options.text}")
     check_trace_output(options.output)
+    if options.prefill and options.prefill.resolve() == options.output.resolve():
+        raise ValueError("--output and --prefill must be different files")
     from ffd_lab import hf
 
     options.steps = options.positions or options.steps
     names = ("revision", "layers", "steps", "generate", "max_tokens", "dtype", "history")
-    chosen = given(options, *names, "spread", "lengths", "chat")
+    chosen = given(options, *names, "spread", "lengths", "chat", "prefill")
     trace = hf.capture(options.model, text, **chosen)
     trace.save(options.output)
     print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

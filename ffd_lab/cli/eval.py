@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ffd_lab
+from ffd_lab._checks import warn
 from ffd_lab._files import check_writable, read_text
 from ffd_lab.cli import options as shared
 from ffd_lab.cli.options import given, length
@@ -37,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         add("-o", "--output", type=Path, help="a JSON Lines file for each sample's result; resumes")
         add("--summary", type=Path, help="write the summary as CSV")
+        if name in ("fidelity", "haystack"):
+            shared.add_prefill(command)
+            add("--encoding", help="of text; default: UTF-8, or what a file is marked as")
         if name != "fidelity":
             add("--no-chat", action="store_true", help="do not use the model's chat template")
         return add
@@ -45,7 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("texts", type=Path, nargs="+", help="text files")
     add("--tokens", type=length, help="of context before the first step; default: 6K")
     add("--steps", type=int, default=256, help="decode steps; default: 256")
-    add("--encoding", help="the files'; default: UTF-8, or what a file is marked as")
+
+    add = suite("haystack", "many questions about one long text, which is read only once")
+    add("text", type=Path, help="a text file, long enough to fill --tokens")
+    add("--tasks", nargs="+", help="default: all 5")
+    add("--tokens", type=length, help="of prompt and answer; default: 16K")
+    add("--samples", type=int, help="for each task; default: 20")
+    add("--seed", type=int, help="default: 0")
 
     add = suite("ruler", "RULER's tasks")
     add("--tasks", nargs="+", help="default: the 11 that need no download")
@@ -95,9 +105,8 @@ def run(options: argparse.Namespace) -> None:
     samples = _samples(options, tokenizer)
     load = partial(_load, options.model, options.revision, options.dtype)
     with shared.cluster(options.scheduler) as client:
-        table = evals.run(
-            load, tokenizer, samples, settings, output=options.output, client=client, **grid
-        )
+        files = {"output": options.output, "prefill": vars(options).get("prefill")}
+        table = evals.run(load, tokenizer, samples, settings, client=client, **files, **grid)
     summary = evals.summary(table)
     if options.summary:
         tables.write(summary.assign(**table.attrs["model"]), options.summary)
@@ -131,6 +140,12 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
             for name, text in texts
         ]
     chat = not options.no_chat
+    if options.suite == "haystack":
+        options.tokens = fitting(16384) if options.tokens is None else options.tokens
+        chosen = given(options, "tasks", "tokens", "samples", "seed")
+        return evals.haystack(
+            tokenizer, read_text(options.text, options.encoding), chat=chat, **chosen
+        )
     if options.suite == "needles":
         options.tokens = options.tokens or sorted({fitting(n) for n in (1024, 2048, 4096)})
         return evals.needle_grid(
@@ -151,7 +166,11 @@ def _samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
             raise ValueError(
                 "--tokens and --essays do not apply to the finished samples of --folder"
             )
-        return evals.ruler_files(tokenizer, **given(options, "folder", "tasks", "samples"))
+        if options.seed is not None:
+            warn("--seed does nothing to the finished samples of --folder")
+        return evals.ruler_files(
+            tokenizer, chat=chat, **given(options, "folder", "tasks", "samples")
+        )
     options.tokens = fitting(4096) if options.tokens is None else options.tokens
     return evals.ruler(
         tokenizer,

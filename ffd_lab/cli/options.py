@@ -83,9 +83,14 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=dtypes, help="default: float32, or on a GPU the model's")
 
 
+def add_prefill(parser: argparse.ArgumentParser) -> None:
+    words = "a file for the text's keys and values, so that the model reads it only once"
+    parser.add_argument("--prefill", type=Path, help=words)
+
+
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", choices=PRESETS, default="centered", help="default: centered")
-    parser.add_argument("--delta", type=float, default=5.0, help="in the preset's unit; default: 5")
+    parser.add_argument("--delta", type=float, help="in the preset's unit; default: the preset's")
 
 
 def config(options: argparse.Namespace) -> Config:

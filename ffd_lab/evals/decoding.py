@@ -9,6 +9,8 @@ import torch
 
 from ffd_lab.config import Config
 from ffd_lab.hf import Run, enable, models
+from ffd_lab.hf.rules import RuleAttention
+from ffd_lab.kernels.backends import missing_setting
 from ffd_lab.methods import Method
 from ffd_lab.reference.reads import Reads, total
 
@@ -26,7 +28,18 @@ def prefill(model: Any, prompt: Sequence[int], rules: Iterable[Method]) -> Any:
 def attending(model: Any, rule: Method | None) -> Run:
     """Decode under a rule, or densely. On a CPU these dense steps are faster than stock ones."""
     every_layer = range(model.config.get_text_config().num_hidden_layers)
-    return enable(model, rule) if rule else enable(model, Config(), dense_layers=every_layer)
+    if rule is None:
+        return enable(model, Config(), dense_layers=every_layer)
+    if rule.kernel_config and not kernel_config(rule):  # NumPy is quicker than the reference
+        rule.warn_if_other(models.describe(model)["model"])
+        return Run(model, RuleAttention(rule, every_layer, models.window(model.config)))
+    return enable(model, rule)
+
+
+def kernel_config(rule: Method) -> Config | None:
+    """The rule's, if a kernel has all of its settings."""
+    config = rule.kernel_config
+    return None if config is None or missing_setting("cpu", config) else config
 
 
 def shares(run: Run, step: int | None = None) -> dict[str, float]:

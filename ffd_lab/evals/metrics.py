@@ -4,9 +4,9 @@ import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
 from statistics import fmean
 
-from rapidfuzz import fuzz
 from rouge import Rouge
 
 from ffd_lab.evals.samples import Sample
@@ -24,6 +24,10 @@ def score(sample: Sample, prediction: str) -> float:
 
 def found(prediction: str, answer: str) -> float:
     return float(answer.lower() in prediction.lower())
+
+
+def first_word(prediction: str, answer: str) -> float:
+    return float(_words(prediction)[:1] == _words(answer))
 
 
 def token_f1(prediction: str, answer: str) -> float:
@@ -49,7 +53,8 @@ def number_match(prediction: str, answer: str) -> float:
 def edit_similarity(prediction: str, answer: str) -> float:
     """Of the first line that is neither a comment nor a code fence, in whole percent."""
     lines = (line for line in prediction.lstrip("\n").split("\n") if not re.search("`|#|//", line))
-    return round(fuzz.ratio(next(lines, ""), answer)) / 100
+    # LongBench's fuzzywuzzy uses difflib, unless python-Levenshtein has been installed as well.
+    return round(100 * SequenceMatcher(None, next(lines, ""), answer).ratio()) / 100
 
 
 def class_match(prediction: str, answer: str, classes: Sequence[str]) -> float:
@@ -68,6 +73,7 @@ def _words(text: str) -> list[str]:
 METRICS: dict[str, Callable[[str, str], float]] = {
     "all_found": found,
     "any_found": found,
+    "first_word": first_word,
     "f1": token_f1,
     "rouge_l": rouge_l,
     "number": number_match,

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,10 @@ import ffd_lab
 from ffd_lab._files import PathLike, check_writable
 from ffd_lab._journal import Entry, Format, Journal
 from ffd_lab.config import PRESETS
+from ffd_lab.evals import metrics
 from ffd_lab.evals.samples import Sample
 from ffd_lab.evals.settings import Setting
+from ffd_lab.hf import models
 from ffd_lab.methods.spelling import columns_of
 from ffd_lab.reference.reads import may_charge_keys_twice
 
@@ -51,15 +52,9 @@ def resume(
     described = {name: forms[0] for name, forms in allowed.items()}
     header = journal.stored or model | {"settings": described, "ffd_lab": ffd_lab.__version__}
     stored = header.get("settings", {})
-    other = [
-        x for x in ("model", "revision", "model_dtype", "weights") if header.get(x) != model[x]
-    ]
-    if stored.keys() != allowed.keys() or any(stored[x] not in allowed[x] for x in stored):
-        other.append("settings")
-    if other:
-        raise ValueError(
-            f"{path} is for other {other[0]}, {header.get(other[0])}: use another file"
-        )
+    same = stored.keys() == allowed.keys() and all(stored[x] in allowed[x] for x in stored)
+    if other := models.difference(header, model) or ("" if same else "settings"):
+        raise ValueError(f"{path} is for other {other}, {header.get(other)}: use another file")
     for sample in samples:
         entry = journal.entries.get((sample.task, sample.index))
         if entry and entry["fingerprint"] != _fingerprint(sample):
@@ -67,6 +62,8 @@ def resume(
                 f"{path} holds another sample {sample.index} of {sample.task} (a different "
                 "length, seed or text). Use another file"
             )
+        for row in entry["rows"] if entry and sample.metric == "edit" else ():
+            row["score"] = metrics.score(sample, row["prediction"])  # once it was Levenshtein's
     return header | {"points": {str(name): x.columns for name, x in settings.items()}}, journal
 
 
@@ -113,4 +110,5 @@ def _counting(header: Entry, row: dict[str, Any]) -> str:
 
 
 def _fingerprint(sample: Sample) -> str:
-    return sha256(json.dumps(list(asdict(sample).values())).encode()).hexdigest()[:16]
+    fields = [x for name, x in vars(sample).items() if name != "shared"]  # it changes no result
+    return sha256(json.dumps(fields).encode()).hexdigest()[:16]

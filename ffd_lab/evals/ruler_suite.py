@@ -12,6 +12,7 @@ from ffd_lab._files import PathLike, read_json_lines
 from ffd_lab.evals import ruler_tasks, sources
 from ffd_lab.evals.ruler_tasks import Needles, Problem
 from ffd_lab.evals.samples import Sample, check_tasks, encode, fill
+from ffd_lab.hf.text import chat_ids
 
 _NEEDLES = {
     "niah_single_1": Needles("noise"),
@@ -108,8 +109,12 @@ def ruler_files(
     tasks: Sequence[str] | None = None,
     *,
     samples: int | None = None,
+    chat: bool = False,
 ) -> list[Sample]:
-    """Read TASK/validation.jsonl or TASK.jsonl under `folder`. No chat template is added."""
+    """Read TASK/validation.jsonl or TASK.jsonl under `folder`.
+
+    With `chat`, a prompt is put in the model's chat template, unless RULER has done that already.
+    """
     limit, paths = None if samples is None else check_integer("samples", samples, low=1), {}
     for task in RULER_TASKS if tasks is None else check_tasks(tasks, RULER_TASKS):
         places = [Path(folder, task, "validation.jsonl"), Path(folder, f"{task}.jsonl")]
@@ -121,14 +126,27 @@ def ruler_files(
     for task, path in paths.items():
         for index, (place, record) in enumerate(islice(read_json_lines(path), limit)):
             text = sources.field(place, record, "input", str)
-            text += sources.field(place, {"answer_prefix": ""} | record, "answer_prefix", str)
-            has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-            ids = tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"]
+            start = sources.field(place, {"answer_prefix": ""} | record, "answer_prefix", str)
+            if chat and _lacks_template(tokenizer, text):
+                ids = encode(tokenizer, text, start.lstrip(), chat)
+            else:
+                has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+                options = {"add_special_tokens": not has_start, "verbose": False}
+                ids = tokenizer(text + start, **options)["input_ids"]
             references = sources.field(place, record, "outputs", list)
             found.append(_question(task, index, ids, references, _ANSWER_TOKENS[task]))
     if not found:
         raise ValueError(f"{folder} holds no RULER samples, such as niah_single_1/validation.jsonl")
     return found
+
+
+def _lacks_template(tokenizer: Any, text: str) -> bool:
+    """Whether the model has a template, and the text has none of its special tokens."""
+    if not getattr(tokenizer, "chat_template", None):
+        return False
+    special = tokenizer.added_tokens_decoder
+    marks = [str(special[i]) for i in chat_ids(tokenizer, "") if i in special]
+    return not any(mark in text for mark in marks or ["[INST]"])
 
 
 def _sample(
@@ -147,7 +165,7 @@ def _sample(
         question, answer_start, _ = draw(Random(name), units)
         return encode(tokenizer, question, answer_start, chat)
 
-    ids = fill(prompt, tokens - answer_tokens, task)
+    ids = prompt(fill(prompt, tokens - answer_tokens, task))
     return _question(task, index, ids, draw(Random(name), 0).references, answer_tokens)
 
 

@@ -43,7 +43,7 @@ def needles(
     noun = "number" if kind.value == "number" else "code"
     facts: dict[str, list[str]] = {}
     while len(facts) < kind.keys:
-        facts[_draw(rng, kind.key)] = [_draw(rng, kind.value) for _ in range(kind.values)]
+        facts[draw(rng, kind.key)] = [draw(rng, kind.value) for _ in range(kind.values)]
     asked = rng.sample(list(facts), kind.asked)
 
     def sentence(key: str, value: str) -> str:
@@ -53,11 +53,11 @@ def needles(
     rng.shuffle(planted)
     depths = sorted(rng.random() if depth is None else depth for _ in planted)
     if kind.haystack == "needles":
-        keys = [key for _ in range(units) if (key := _draw(rng, kind.key)) not in facts]
-        filler = [sentence(key, _draw(rng, kind.value)) for key in keys]
+        keys = [key for _ in range(units) if (key := draw(rng, kind.key)) not in facts]
+        filler = [sentence(key, draw(rng, kind.value)) for key in keys]
     else:
         filler = list(islice(cycle(essay if kind.haystack == "essay" else [NOISE]), units))
-    text = (" " if kind.haystack == "essay" else "\n").join(_plant(filler, planted, depths))
+    text = (" " if kind.haystack == "essay" else "\n").join(plant(filler, planted, depths))
     references, names = [value for key in asked for value in facts[key]], ", ".join(asked)
     many = len(references) > 1
     subject, verb = f"secret {noun}{'s' * many} for {names}", "are" if many else "is"
@@ -77,7 +77,7 @@ def variable_tracking(rng: Random, units: int) -> Problem:
         value = str(rng.randrange(10_000, 100_000))
         sources = [value, *(f"VAR {name}" for name in names)]
         steps = [f"VAR {name} = {source}" for name, source in zip(names, sources, strict=False)]
-        text = "\n".join(_plant([NOISE] * units, steps, sorted(rng.random() for _ in steps)))
+        text = "\n".join(plant([NOISE] * units, steps, sorted(rng.random() for _ in steps)))
         return Problem(
             f"Follow the assignments in this text.\n{text}\nWhich variables hold {value}?",
             f"The 5 variables that hold {value} are:",
@@ -89,7 +89,7 @@ def variable_tracking(rng: Random, units: int) -> Problem:
 
 def common_words(rng: Random, units: int, *, short: bool) -> Problem:
     """10 words come 30 times each and the rest 3 times, or 6 times and once in a short text."""
-    words = rng.sample(_words(), len(_words()))
+    shuffled = rng.sample(vocabulary(), len(vocabulary()))
 
     def numbered(items: Sequence[str]) -> str:
         return " ".join(f"{i}. {word}" for i, word in enumerate(items, start=1))
@@ -105,10 +105,10 @@ def common_words(rng: Random, units: int, *, short: bool) -> Problem:
 
     # A very long text runs out of words, and makes new ones with a suffix.
     rare = [
-        word + "x" * (i // len(words))
-        for i, word in islice(enumerate(cycle(words)), 40, 50 + units)
+        word + "x" * (i // len(shuffled))
+        for i, word in islice(enumerate(cycle(shuffled)), 40, 50 + units)
     ]
-    example = listing(words[:20], 3, 1) if short else listing(words[:40], 10, 3)
+    example = listing(shuffled[:20], 3, 1) if short else listing(shuffled[:40], 10, 3)
     return _after_example(example, listing(rare, *((6, 1) if short else (30, 3))), numbered)
 
 
@@ -154,22 +154,22 @@ def _after_example(
     return problem._replace(question=f"{solved}\n\n{problem.question}")
 
 
-def _plant(filler: list[str], planted: list[str], depths: list[float]) -> list[str]:
+def plant(filler: list[str], planted: list[str], depths: list[float]) -> list[str]:
     lines = list(filler)
     for line, depth in reversed(list(zip(planted, depths, strict=True))):
         lines.insert(round(depth * len(filler)), line)
     return lines
 
 
-def _draw(rng: Random, kind: str) -> str:
+def draw(rng: Random, kind: str) -> str:
     if kind == "words":
-        return f"{rng.choice(_words('adjective'))}-{rng.choice(_words('noun'))}"
+        return f"{rng.choice(vocabulary('adjective'))}-{rng.choice(vocabulary('noun'))}"
     if kind == "number":
         return str(rng.randrange(10**6, 10**7))
     return str(uuid.UUID(int=rng.getrandbits(128), version=4))
 
 
 @cache
-def _words(*categories: str) -> list[str]:
+def vocabulary(*categories: str) -> list[str]:
     listed = RandomWord(enhanced_prefixes=False).filter(include_categories=list(categories) or None)
     return sorted({word for word in listed if word.isascii() and word.isalpha() and word.islower()})

@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from typing import Any
-from zlib import crc32
 
 import pandas as pd
 import torch
@@ -14,12 +12,15 @@ from ffd_lab._checks import warn
 from ffd_lab._files import PathLike
 from ffd_lab._workers import check_workers, completed
 from ffd_lab.evals import metrics, results
-from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, prefill, shares
+from ffd_lab.evals.decoding import DENSE, attending, end_tokens, greedy, shares
+from ffd_lab.evals.prompts import Prompts
 from ffd_lab.evals.samples import Sample
 from ffd_lab.evals.settings import expand
 from ffd_lab.evals.sharing import borrowed, sharing
 from ffd_lab.hf import models
 from ffd_lab.methods import Method
+
+_STEPS_AT_ONCE = 64  # of a text that is followed: the weights are then read once for all of them
 
 
 def run(
@@ -29,6 +30,7 @@ def run(
     settings: Any,
     *,
     output: PathLike | None = None,
+    prefill: PathLike | None = None,
     client: Any = None,
     progress: bool = True,
     **grid: Any,
@@ -40,18 +42,21 @@ def run(
         settings: A list of rules, as `sweep` takes it. Or a dictionary of them by name, each at
             its own value unless `grid` gives others.
         output: Each sample is written there as it ends, and a second call goes on from that file.
+        prefill: A file for the keys and values of the one text that all samples begin with. The
+            model then reads it only once, for this run and for later ones.
         client: A Dask client, to run on its cluster.
         **grid: Values to try, such as `delta=[3, 5, 7]`, for the rules that have that setting.
     """
     check_workers(None, client)
     named, samples = expand(settings, grid), _check_samples(samples)
     rules = {name: setting.rule for name, setting in named.items()}
+    prompts = Prompts(samples, rules.values(), prefill)
     with sharing(model, client) as shared:
         ((_, header),) = completed(_describe, [(0, (shared, samples))], client=client)
         header, journal = results.resume(output, header, named, samples)
         keys = [(sample.task, sample.index) for sample in samples]
         waiting = [i for i, key in enumerate(keys) if key not in journal.entries]
-        tasks = ((i, (shared, tokenizer, samples[i], rules)) for i in waiting)
+        tasks = ((i, (shared, tokenizer, samples[i], rules, prompts)) for i in waiting)
         bar: Any = {"initial": len(samples) - len(waiting), "disable": not progress}
         done = completed(_run_sample, tasks, client=client)
         complaints: dict[tuple, None] = {}
@@ -72,7 +77,7 @@ def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:
                 models.check_window(model, len(sample.prompt) + answer)
             except ValueError as error:
                 raise ValueError(f"{_name(sample)}, with its answer: {error}") from None
-        return {**models.describe(model), "weights": _weights(model)}
+        return models.identify(model)
 
 
 def _run_sample(shared: Any, *arguments: Any) -> tuple[list[dict[str, Any]], list[tuple]]:
@@ -84,18 +89,20 @@ def _run_sample(shared: Any, *arguments: Any) -> tuple[list[dict[str, Any]], lis
 
 @torch.inference_mode()
 def _rows(
-    model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Method]
+    model: Any, tokenizer: Any, sample: Sample, settings: Mapping[str, Method], prompts: Prompts
 ) -> list[dict[str, Any]]:
-    prefilled = prefill(model, sample.prompt, settings.values())
+    prompts.read(model, sample)
+    remembers = any(rule.needs_history or rule.stateful for rule in settings.values())
+    at_once = 1 if remembers or not models.can_feed_steps(model) else _STEPS_AT_ONCE
     rows, dense = [], None
     for name, rule in {DENSE: None, **settings}.items():
-        with attending(model, rule) as run:
+        with prompts.cache(rule) as cache, attending(model, rule) as run:
             if sample.continuation:
-                log_probs = _follow(model, sample, deepcopy(prefilled))
+                log_probs = _follow(model, sample, cache, at_once)
                 dense = log_probs if dense is None else dense
                 row = _fidelity(log_probs, dense, sample)
             else:
-                row = _answer(model, tokenizer, sample, deepcopy(prefilled))
+                row = _answer(model, tokenizer, sample, cache)
         if "by_step" in row:
             each = [shares(run, step) for step in range(len(sample.continuation))]
             row["by_step"] |= {x: [round(step[x], 5) for step in each] for x in ("kept", "traffic")}
@@ -103,13 +110,16 @@ def _rows(
     return rows
 
 
-def _follow(model: Any, sample: Sample, cache: Any) -> torch.Tensor:
+def _follow(model: Any, sample: Sample, cache: Any, at_once: int) -> torch.Tensor:
     """Log-probabilities [steps, vocabulary], from a decode step for each token of the text."""
     steps = []
-    for token in [sample.prompt[-1], *sample.continuation[:-1]]:
-        logits, cache = models.feed(model, torch.tensor([[token]]), cache)
-        steps.append(logits[0].float().log_softmax(dim=-1).cpu())
-    return torch.stack(steps)
+    for ids in torch.tensor([[sample.prompt[-1], *sample.continuation[:-1]]]).split(at_once, dim=1):
+        if at_once > 1:
+            logits = models.feed_steps(model, ids, cache)[0]
+        else:
+            logits, cache = models.feed(model, ids, cache)
+        steps.append(logits.float().log_softmax(dim=-1).cpu())
+    return torch.cat(steps)
 
 
 def _fidelity(log_probs: torch.Tensor, dense: torch.Tensor, sample: Sample) -> dict[str, Any]:
@@ -142,6 +152,8 @@ def _is_settled(sample: Sample, text: str) -> bool:
     """Whether more tokens could no longer change the score."""
     if sample.first_line_only:
         return "\n" in text.lstrip("\n")
+    if sample.metric == "first_word":
+        return len(text.split()) > 1 or text.endswith(".")
     return sample.metric.endswith("_found") and metrics.score(sample, text) == 1
 
 
@@ -166,11 +178,3 @@ def _check_samples(samples: Any) -> list[Sample]:
 
 def _name(sample: Sample) -> str:
     return f"sample {sample.index} of {sample.task}"
-
-
-def _weights(model: Any) -> int:
-    """Tells models of one name apart, such as two checkpoints in a folder."""
-    glimpses = [
-        p.detach().flatten()[:16].float().cpu() for p in model.parameters() if not p.is_meta
-    ]
-    return crc32(torch.cat(glimpses).numpy().tobytes())

@@ -15,6 +15,7 @@ class Sample:
     Attributes:
         metric: For a question, a name in `metrics.METRICS`.
         columns: More columns for its rows in the table, such as a needle's depth.
+        shared: How many of the prompt's first tokens other samples have too, such as a haystack.
     """
 
     task: str
@@ -27,6 +28,7 @@ class Sample:
     first_line_only: bool = False
     classes: Sequence[str] = ()
     columns: dict[str, Any] = field(default_factory=dict)
+    shared: int = 0
 
 
 def fidelity(
@@ -50,19 +52,18 @@ def encode(tokenizer: Any, question: str, answer_start: str, chat: bool) -> list
     return chat_ids(tokenizer, question, answer_start)
 
 
-def fill(prompt: Callable[[int], list[int]], room: int, what: str) -> list[int]:
-    """The prompt with the most filler that stays within `room` tokens."""
-    best = prompt(0)
-    if len(best) > room:
-        raise ValueError(f"tokens is {len(best) - room:,} too few for {what} and its answer")
+def fill(prompt: Callable[[int], list[int]], room: int, what: str) -> int:
+    """The most units of filler with which the prompt stays within `room` tokens."""
+    if (least := len(prompt(0))) > room:
+        raise ValueError(f"tokens is {least - room:,} too few for {what} and its answer")
     low, high = 0, None  # `low` units of filler fit, and `high` do not
     while high is None or high - low > max(1, low // 500):
         units = 2 * low + 1 if high is None else (low + high) // 2
-        if len(ids := prompt(units)) <= room:
-            low, best = units, ids
+        if len(prompt(units)) <= room:
+            low = units
         else:
             high = units
-    return best
+    return low
 
 
 def check_tasks(tasks: Any, known: Sequence[str]) -> list[str]:

@@ -57,7 +57,11 @@ def essay_sentences(source: PathLike | None) -> list[str]:
         text = read_text(source, choice=False)
     if not text.strip():
         raise ValueError(f"{source} holds no text")
-    # Cut at the ends of sentences, and after 60 words where there is none.
+    return sentences_of(text)
+
+
+def sentences_of(text: str) -> list[str]:
+    """Cut at the ends of sentences, and after 60 words where there is none."""
     return re.findall(r"(?:\S*[^\s.!?] ){0,59}\S+", " ".join(text.split()))
 
 

@@ -101,7 +101,7 @@ class Run:
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
         expected = self._attention.layers and not self._graphed
-        if self._restore() and expected and self.reads.dense == self.reads.tail:
+        if self._restore() and expected and self.reads.tokens == self.reads.in_tail:
             warnings.warn(
                 "FFD was enabled, but no sparse step ran. That takes a cache (use_cache=True), a "
                 f"second new token, {self._attention.least_tokens} tokens of context, and a "

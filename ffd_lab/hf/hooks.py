@@ -13,6 +13,7 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from ffd_lab.hf import models
 
 _NAME = "ffd_lab"
+_sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 class Call(NamedTuple):
@@ -33,13 +34,16 @@ class Call(NamedTuple):
         return getattr(self.module, "layer_idx", None)
 
     def dense(self) -> torch.Tensor:
-        """transformers' SDPA, but for a CPU's decode step in a form that reads a KV head once."""
+        """transformers' SDPA, but on a CPU in forms that do not copy a KV head for each query."""
         _, _, module, q, k, v, mask, scale, options = self
         batch, heads, count, dim = q.shape
-        if count > 1 or q.is_cuda or mask is not None:
+        if q.is_cuda or (mask is None and count > 1):
             return sdpa_attention_forward(module, q, k, v, mask, scaling=scale, **options)[0]
+        if mask is not None:
+            output = _sdpa(q, k, v, mask[..., : k.shape[2]], scale=scale, enable_gqa=True)
+            return output.transpose(1, 2).contiguous()
         rows = q.reshape(batch, k.shape[1], -1, dim)
-        output = torch.nn.functional.scaled_dot_product_attention(rows, k, v, scale=scale)
+        output = _sdpa(rows, k, v, scale=scale)
         return output.reshape(batch, 1, heads, -1)
 
 

@@ -63,12 +63,22 @@ class PackedLayer(CacheLayerMixin):
         index = (self.real.cumsum(dim=1) - 1).clamp(min=0)[:, None, :, None]
         return [x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in arrays]
 
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes, exactly, all that is appended from now on."""
+        before, rewind = (self.positions, self.real), self.cache._started("crop").checkpoint()
+
+        def roll_back() -> None:
+            rewind()
+            self.positions, self.real = before
+
+        return roll_back
+
     def expect_crop(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Note a draft k, v [B, Hkv, n, D] that is about to be appended, and the tail before it.
 
         Rejecting it is then exact, even where it has sealed a page.
         """
-        self._draft = self.positions, self.cache._started("crop").checkpoint(), k.clone(), v.clone()
+        self._draft = self.positions, self.checkpoint(), k.clone(), v.clone()
 
     def crop(self, tokens_to_remove: int) -> None:
         change = int(tokens_to_remove)  # negative; older versions also give a length to keep
@@ -76,8 +86,8 @@ class PackedLayer(CacheLayerMixin):
         draft, self._draft = self._draft, None
         if draft and draft[0] <= keep < self.positions == draft[0] + draft[2].shape[2]:
             start, roll_back, k, v = draft
+            real = None if self.real is None else self.real[:, :keep]
             roll_back()
-            self.positions, real = start, None if self.real is None else self.real[:, :keep]
             self.append(k[:, :, : keep - start], v[:, :, : keep - start], real)
         elif self.real is None:
             self.cache.crop(self.positions - keep)

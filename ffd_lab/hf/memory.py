@@ -7,17 +7,56 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicLayer
 
+from ffd_lab._checks import memory_is_short
 from ffd_lab.methods import Method
+from ffd_lab.methods.rows import Rows
+
+_SPARE = 256  # tokens of room
+_MOST_SUMMARIES = 16  # a rule that makes a new function at every step must not fill the memory
+
+
+class HeadCopy:
+    """A KV head in float64 with one rule's summaries of it, so that a step adds only its token."""
+
+    def __init__(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        self._rows, self._rule = [Rows(float64(x[:0])) for x in (k, v)], ""
+        self._summaries: dict[Any, Rows] = {}
+
+    def arrays(self, k: torch.Tensor, v: torch.Tensor) -> list[np.ndarray]:
+        """k and v [T, D], which begin with what it has been given before."""
+        for rows, x in zip(self._rows, (k, v), strict=True):
+            rows.append(float64(x[rows.count :]))
+        return [rows.first(len(k)) for rows in self._rows]
+
+    def summaries(self, rule: str) -> dict[Any, Rows]:
+        if rule != self._rule or len(self._summaries) > _MOST_SUMMARIES:
+            self._rule, self._summaries = rule, {}
+        return self._summaries
+
+    def crop(self, tokens: int) -> None:
+        for rows in self._rows:
+            rows.crop(tokens)
+        for (_, size, _), rows in self._summaries.items():
+            rows.crop(tokens // size)
+
+
+def float64(x: torch.Tensor) -> np.ndarray:
+    return x.detach().cpu().double().numpy()
 
 
 class MemoryLayer(DynamicLayer):
-    """A stock cache layer with the attention history of its tokens, or the rules' states."""
+    """A stock cache layer with its tokens' attention history, rules' states and `HeadCopy`s.
+
+    It has room to grow, so that a step does not copy it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.received: np.ndarray | None = None  # [B, Hkv, positions]
         self.states: dict[str, list[dict] | None] = {}  # by rule, for each sequence; None if lost
         self._stepped = range(0)  # the positions that the states have seen
+        self._room: list[torch.Tensor] = []  # `keys` and `values` are the beginnings of these
+        self._copies: dict[tuple[int, int], HeadCopy] = {}  # by sequence and KV head
 
     @classmethod
     def of(cls, cache: Any, index: int) -> Self:
@@ -25,6 +64,45 @@ class MemoryLayer(DynamicLayer):
             cache.layers[index] = cls()
             cache.layers[index].update(stock.keys, stock.values)
         return cache.layers[index]
+
+    def update(self, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        if not self.is_initialized:
+            self.lazy_initialization(k, v)
+        if k.requires_grad or v.requires_grad:  # writing in place would spoil the gradient
+            return super().update(k, v)
+        start, stop = (known := self.get_seq_length()), known + k.shape[2]
+        if not self._is_in_room():
+            self._room, self._copies = [], {}
+        # Only inference mode may write to what it has made.
+        is_locked = self._room and self._room[0].is_inference() != torch.is_inference_mode_enabled()
+        if not self._room or stop > self._room[0].shape[2] or is_locked:
+            self._room = [x.new_empty(*x.shape[:2], stop + _SPARE, x.shape[3]) for x in (k, v)]
+            for room, old in (
+                zip(self._room, (self.keys, self.values), strict=True) if start else ()
+            ):
+                room[:, :, :start] = old
+        for room, new in zip(self._room, (k, v), strict=True):
+            room[:, :, start:stop] = new
+        self.keys, self.values = (room[:, :, :stop] for room in self._room)
+        return self.keys, self.values
+
+    def copies(self) -> dict[tuple[int, int], "HeadCopy"]:
+        """They are kept for the next step, unless memory is short."""
+        found = self._copies if self._is_in_room() else {}
+        self._copies = {} if memory_is_short() else found
+        return found
+
+    def _is_in_room(self) -> bool:
+        """False once anyone has put other tensors in place of `keys` and `values`."""
+        pairs = zip(self._room, (self.keys, self.values), strict=False)
+        return bool(self._room) and all(
+            (x.data_ptr(), x.shape[:2], x.stride())
+            == (room.data_ptr(), room.shape[:2], room.stride())
+            for room, x in pairs
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_room": [], "_copies": {}}
 
     def history(self, past: int, rule: Method) -> np.ndarray:
         """`received`, with zeros for the tokens that the layer has beyond its `past` ones."""
@@ -51,12 +129,15 @@ class MemoryLayer(DynamicLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)
-        if (left := self.get_seq_length()) < self._stepped.stop:
+        left = self.get_seq_length()
+        for head in self._copies.values():
+            head.crop(left)
+        if left < self._stepped.stop:
             self.states = dict.fromkeys(self.states if left > self._stepped.start else ())
 
     def reset(self) -> None:
         super().reset()
-        self.states = {}
+        self.states, self._room = {}, []
 
     def batch_select_indices(self, indices: Any) -> None:
         rows = torch.arange(len(self.keys))[torch.as_tensor(indices).cpu()].tolist()

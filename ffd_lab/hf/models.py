@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import torch
 import transformers
@@ -128,6 +129,17 @@ def feed(model: Any, ids: torch.Tensor, cache: Any, **more: Any) -> tuple[torch.
     return output.logits[:, -1], getattr(output, name)
 
 
+def feed_steps(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
+    """Logits [B, n, vocabulary] from one pass, in which each of ids [B, n] is a decode step."""
+    options = {cache_argument(model): cache, "logits_to_keep": ids.shape[1]}
+    return model(input_ids=ids.to(model.device), use_cache=True, **options).logits
+
+
+def can_feed_steps(model: Any) -> bool:
+    takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
+    return takes_count and not rope_follows_length(model)
+
+
 def describe(model: Any) -> dict[str, Any]:
     """What a result needs to say about the model that gave it."""
     name = model.name_or_path
@@ -137,6 +149,20 @@ def describe(model: Any) -> dict[str, Any]:
         "model_dtype": str(model.dtype).removeprefix("torch."),
         "transformers": transformers.__version__,
     }
+
+
+def identify(model: Any) -> dict[str, Any]:
+    """`describe`, with what tells models of one name apart, such as two checkpoints in a folder."""
+    glimpses = [
+        p.detach().flatten()[:16].float().cpu() for p in model.parameters() if not p.is_meta
+    ]
+    return describe(model) | {"weights": crc32(torch.cat(glimpses).numpy().tobytes())}
+
+
+def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
+    """The first thing in which a file's model differs from one that `identify` gave."""
+    names = ("model", "revision", "model_dtype", "weights")
+    return next((name for name in names if stored.get(name) != identity[name]), None)
 
 
 def _commit(model: Any, revision: str | None = None) -> str | None:

@@ -9,7 +9,8 @@ from tqdm.auto import tqdm
 
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
-from ffd_lab.hf import hooks, models
+from ffd_lab._files import PathLike
+from ffd_lab.hf import hooks, models, prefills
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
 from ffd_lab.traces.steps import step_positions
@@ -32,6 +33,7 @@ def capture(
     max_tokens: int | None = None,
     dtype: str = "float16",
     history: bool = False,
+    prefill: PathLike | None = None,
     progress: bool = True,
 ) -> traces.Trace:
     """Run a causal model over a text, and record q, k and v as its attention receives them.
@@ -50,9 +52,13 @@ def capture(
         max_tokens: Cut the text to this many tokens first.
         dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".
         history: Also record the attention that each token had received by each step, for H2O.
+        prefill: A file for the text's keys and values. Once it is there, the model reads only from
+            the first step on. `evals.run` takes the same file.
     """
     for name, flag in (("history", history), ("spread", spread), ("chat", chat)):
         check_choice(name, flag, (False, True))
+    if history and prefill is not None:
+        raise ValueError("history takes the attention of every token, which a prefill lacks")
     check_choice("dtype", dtype, ("float16", "bfloat16", "float32"))
     generate = check_integer("generate", generate, low=0)
     max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, low=1)
@@ -65,7 +71,11 @@ def capture(
         layers = check_integers("layers", layers, 0, last_layer)
     positions = step_positions(length, steps, spread, lengths)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
-    _run(model, ids, recorder, progress)
+    cache = None
+    if prefill is not None:
+        cache = prefills.cache_of(model, ids, prefill, min(positions[0], len(ids) - 1), progress)
+        recorder.start = cache.get_seq_length()
+    _run(model, ids, cache, recorder, progress)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
         raise ValueError(f"layers {missing} have no softmax attention to record")
     if not recorder.k:
@@ -123,6 +133,7 @@ class _Recorder:
             self.q[layer], self.scale[layer] = [], call.scale
             for store, x in ((self.k, k), (self.v, v)):
                 store[layer] = torch.empty((x.shape[1], self.length, x.shape[3]), dtype=self.dtype)
+                store[layer][:, : self.start] = x[0, :, : self.start]  # from a stored prefill
         self.k[layer][:, self.start : stop] = k[0, :, -q.shape[2] :]
         self.v[layer][:, self.start : stop] = v[0, :, -q.shape[2] :]
         for position in self.positions:
@@ -162,11 +173,13 @@ def _check_sees_all(call: hooks.Call, row: int, seen: int, all_keys: bool) -> No
 
 
 @torch.inference_mode()
-def _run(model: Any, ids: list[int], recorder: _Recorder, progress: bool) -> None:
-    """Feed all of `ids`, which gains the generated tokens."""
+def _run(model: Any, ids: list[int], cache: Any, recorder: _Recorder, progress: bool) -> None:
+    """Feed what `cache` lacks of `ids`, which gains the generated tokens."""
     chunk = _chunk(model, len(ids), recorder.length)
-    bar = tqdm(total=recorder.length, desc="capture", unit="token", disable=not progress)
-    cache, detach = None, hooks.attach(model, recorder)
+    bar = tqdm(
+        total=recorder.length - recorder.start, desc="capture", unit="token", disable=not progress
+    )
+    detach = hooks.attach(model, recorder)
     try:
         while recorder.start < recorder.length:
             piece = ids[recorder.start : recorder.start + chunk]

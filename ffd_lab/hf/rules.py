@@ -11,11 +11,12 @@ from ffd_lab._checks import warn
 from ffd_lab.hf.attention import SparseAttention
 from ffd_lab.hf.history import received
 from ffd_lab.hf.hooks import Call
-from ffd_lab.hf.memory import MemoryLayer
+from ffd_lab.hf.memory import HeadCopy, MemoryLayer, float64
 from ffd_lab.methods import Head, Method
 from ffd_lab.methods.blocks import weights_of
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.running import reads_of, run
+from ffd_lab.methods.spelling import spell
 from ffd_lab.reference.reads import total
 
 
@@ -24,7 +25,7 @@ class RuleAttention(SparseAttention):
         super().__init__(layers, longest)
         self.method, self.needs_history = method, method.needs_history
         self._watch: Watch | None = Watch(method)
-        self._steps = 0
+        self._steps, self._family = 0, spell(method.name, settings=method.variant())
 
     def begin(self, call: Call, past: int, prompt: int, real: torch.Tensor | None) -> Any:
         k, v, history = call.k[:, :, : past + prompt], call.v[:, :, : past + prompt], None
@@ -36,28 +37,31 @@ class RuleAttention(SparseAttention):
                 row = None if real is None else real[b]
                 weights = received(call.q[b, :, :prompt], k[b], call.scale, row)
                 history[b, :, : past + prompt] += weights.numpy(force=True)
-        return k, v, partial(self._step, call, past, real, history)
+        copies = MemoryLayer.of(call.cache, call.layer).copies()
+        return k, v, partial(self._step, call, past, real, history, copies)
 
     def _step(
-        self, call: Call, past: int, real: Any, history: np.ndarray | None, i: int
+        self, call: Call, past: int, real: Any, history: np.ndarray | None, copies: dict, i: int
     ) -> torch.Tensor:
         (batch, kv_heads, _, dim), seen = call.k.shape, past + i + 1
         shown = np.ones((batch, seen), bool) if real is None else real[:, :seen].numpy(force=True)
-        groups = _float64(call.q[:, :, i]).reshape(batch, kv_heads, -1, dim) * call.scale
+        groups = float64(call.q[:, :, i]).reshape(batch, kv_heads, -1, dim) * call.scale
         states = self._states(call, past + i)
         output, reads = np.empty(groups.shape), []
         for b, h in np.ndindex(batch, kv_heads):
             tokens: Any = np.s_[:seen] if shown[b].all() else np.flatnonzero(shown[b])
             so_far = None if history is None else history[b, h, tokens]
-            keys, values = (_float64(x[b, h, tokens]) for x in (call.k, call.v))
-            head = Head(
-                groups[b, h], keys, values, so_far, call.layer, h, kv_heads, state=states[b]
-            )
+            k, v = call.k[b, h, tokens], call.v[b, h, tokens]
+            copy = HeadCopy(k, v)
+            if shown[b].all():  # with padding, a copy could not follow a crop
+                copy = copies.setdefault((b, h), copy)
+            place = call.layer, h, kv_heads, copy.summaries(self._family)
+            head = Head(groups[b, h], *copy.arrays(k, v), so_far, *place, state=states[b])
             outcome = run(self.method, head)
             output[b, h] = outcome.attended.output[0]
             reads.append(reads_of(self.method, head, outcome))
             if history is not None:
-                read = outcome.kept[0].repeat(outcome.scan.block_size)[: len(keys)]
+                read = outcome.kept[0].repeat(outcome.scan.block_size)[: len(k)]
                 gained = weights_of(np.where(read, head.exact, -np.inf)).sum(axis=0)
                 gained[~read & self.method.evicts] = -np.inf
                 history[b, h, tokens] += gained
@@ -79,7 +83,3 @@ class RuleAttention(SparseAttention):
         if self._watch and self._steps.bit_count() == 1 and (complaint := self._watch.complaint()):
             self._watch = None
             warn(complaint)
-
-
-def _float64(x: torch.Tensor) -> np.ndarray:
-    return x.detach().cpu().double().numpy()

@@ -12,10 +12,11 @@ from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab.config import Config, check_config
 from ffd_lab.kernels import backends
 from ffd_lab.kernels.store import Store
+from ffd_lab.reference.selection import exact_keys
 
 
 class KVCache:
-    """Keys as few-bit codes and residuals, and values as they came, for a batch of sequences.
+    """Keys as few-bit codes and residuals, and values in 8 bits or as they came, for a batch of sequences.
 
     The first `append` fixes B, Hkv, D, the dtype and the device. float64 is stored as float32.
     `backend` is "reference", "cpu", "triton", or "auto": Triton for CUDA tensors, else the CPU.
@@ -101,15 +102,16 @@ class KVCache:
             return 0
         size, lengths = self._config.page_size, self.lengths
         pages = sum(length // size for length in lengths)
-        return self._store.bytes_for(pages, sum(lengths) - pages * size)
+        sinks = self._store.key_bytes(exact_keys(self._config)) * sum(n >= size for n in lengths)
+        return self._store.bytes_for(pages, sum(lengths) - pages * size) + sinks
 
     @property
     def allocated_bytes(self) -> int:
         """`nbytes` and the room to grow. Every sequence has as much room as the longest."""
         if (store := self._store) is None:
             return 0
-        tail_keys = store.bytes_for(0, self._config.page_size) // 2
-        return store.batch * (store.bytes_for(store.capacity, 0) + tail_keys)
+        keys = store.key_bytes(self._config.page_size + exact_keys(self._config))
+        return store.batch * (store.bytes_for(store.capacity, 0) + keys)
 
     def __copy__(self) -> Self:
         return deepcopy(self)  # a shallow copy would grow with the original

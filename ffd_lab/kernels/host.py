@@ -7,6 +7,8 @@ from ffd_lab._arrays import FLOATS, Array, to_numpy
 from ffd_lab.config import Config
 from ffd_lab.kernels.memory import GrowingArray
 from ffd_lab.kernels.store import Delta, Step, Store
+from ffd_lab.reference.quantize import encode_values
+from ffd_lab.reference.selection import exact_keys
 
 _SEAL_ELEMENTS = 1 << 16  # keys quantized at once: the temporaries stay in the processor's cache
 
@@ -26,10 +28,12 @@ class HostStore(Store):
             "codes": GrowingArray((self.batch, self.kv_heads, words, config.page_size), np.uint32),
             "statistics": GrowingArray(shapes["statistics"], np.float16),
             "residual": GrowingArray(shapes["residual"], np.uint8),
-            "v": GrowingArray(shapes["v"], FLOATS[dtype]),
+            "v": GrowingArray(shapes["v"], np.int8 if config.value_bits == 8 else FLOATS[dtype]),
+            "units": GrowingArray(shapes["units"], FLOATS["bfloat16"]),
             "means": GrowingArray(shapes["means"], FLOATS[dtype]),
         }
         self.tail = np.zeros(shapes["v"], FLOATS[dtype])
+        self.sink = self.tail[:, :, : exact_keys(config)].copy()
 
     def append(self, k: Array, v: Array, counts: list[int]) -> None:
         k, v = to_numpy(k), to_numpy(v)
@@ -57,7 +61,8 @@ class HostStore(Store):
         for b in range(self.batch):
             pages, tail, values = self.read(b)
             for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
-                scores = reference.score(groups[b, h], pages.of_head(h), tail[h], config)
+                sink = self.sink[b, h, :, : self.head_dim]
+                scores = reference.score(groups[b, h], pages.of_head(h), tail[h], config, sink)
                 threshold = reference.pseudo_max(scores, config) - deltas[h]
                 chosen = reference.select(scores, threshold, config)
                 v = values[h].astype(np.float64)
@@ -76,7 +81,8 @@ class HostStore(Store):
                 paged.array[:used, moved] = paged.array[:used, [sequences[b] for b in moved]]
         else:
             self.paged = {name: x.gathered(sequences, used) for name, x in self.paged.items()}
-        self.tail, self.batch = self.tail[sequences], len(sequences)
+        self.tail, self.sink = self.tail[sequences], self.sink[sequences]
+        self.batch = len(sequences)
         self.lengths = [self.lengths[b] for b in sequences]
 
     def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
@@ -89,7 +95,10 @@ class HostStore(Store):
         while done < v.shape[2]:
             page, slot = divmod(length + done, size)
             piece = v[:, :, done : done + size - slot]
-            values[page, rows, :, slot : slot + piece.shape[2], : self.head_dim] = piece
+            place = np.s_[page, rows, :, slot : slot + piece.shape[2]]
+            if self.config.value_bits == 8:
+                piece, self.paged["units"].array[place] = encode_values(piece)
+            values[*place, : self.head_dim] = piece
             done += piece.shape[2]
 
     def _seal_pages(self, rows: slice, length: int, k: np.ndarray) -> None:
@@ -105,6 +114,8 @@ class HostStore(Store):
             keys[:, :, :old] = self.tail[rows, :, :old]
             start = page * size - length
             keys[:, :, old:, : self.head_dim] = k[:, :, start + old : start + count * size]
+            if page == 0:
+                self.sink[rows] = keys[:, :, : self.sink.shape[2]]
             self._write_pages(np.s_[page : page + count, rows], reference.seal(keys, self.config))
 
     def _write_pages(self, where: tuple, pages: reference.Pages) -> None:
@@ -114,7 +125,7 @@ class HostStore(Store):
             packed["residual"] = pages.residual.view(np.uint8)
         for name, array in packed.items():
             self.paged[name].array[where] = np.moveaxis(array, 2, 0)
-        if self.config.compensate:
+        if self.paged["means"].array.size and self.config.value_bits == 16:  # for the kernel
             values = self.paged["v"].array[where].astype(np.float32)
             self.paged["means"].array[where] = values.mean(axis=-2, keepdims=True)
 
@@ -138,4 +149,4 @@ class HostStore(Store):
             array.grow(pages)
 
     def _fetch(self, name: str, index: tuple) -> np.ndarray:
-        return (self.tail if name == "tail" else self.paged[name].array)[index]
+        return (self.paged[name].array if name in self.paged else getattr(self, name))[index]

@@ -10,6 +10,7 @@ import numpy as np
 from ffd_lab._arrays import FLOATS, KEY_LIMIT, Array
 from ffd_lab.config import Config
 from ffd_lab.reference.quantize import RESIDUAL_DTYPES, Pages, coarse_keys, residual_keys
+from ffd_lab.reference.selection import exact_keys
 
 Delta: TypeAlias = float | tuple[float, ...]  # for all query heads, or for each
 
@@ -33,8 +34,10 @@ class Store(ABC):
         statistics  [pages, B, Hkv, 1 or 2, C]      float16: the step, then the center if any
         residual    [pages, B, Hkv, page_size, C]   bytes; no channels if there is no residual
         v           [pages, B, Hkv, page_size, C]   the tail's values are in the open page
+        units       [pages, B, Hkv, page_size, 1]   bfloat16: the scales of values that are int8
         means       [pages, B, Hkv, 1, C]           of a page's values; no channels unless needed
         tail        [B, Hkv, page_size, C]          the tail's keys
+        sink        [B, Hkv, sink_tokens, C]        with exact_sink, the first keys
     """
 
     def __init__(self, config: Config, k: Array, dtype: str) -> None:
@@ -54,16 +57,26 @@ class Store(ABC):
             "statistics": (*heads, 1 + (config.quantizer == "centered"), self.channels),
             "residual": (*heads, config.page_size, residual_channels),
             "v": (*heads, config.page_size, self.channels),
-            "means": (*heads, 1, self.channels * config.compensate),
+            "units": (*heads, config.page_size, int(config.value_bits == 8)),
+            "means": (
+                *heads,
+                1,
+                self.channels * (config.compensate and config.mean_value == "page"),
+            ),
         }
 
     def bytes_for(self, pages: int, tail_tokens: int) -> int:
         """The size of that many sealed pages and unquantized tokens, in all KV heads."""
         shapes, size = self.page_shapes(), FLOATS[self.dtype].itemsize
-        per_token = self.channels * self.config.bits // 8 + shapes["residual"][-1]
-        per_page = self.config.page_size * (per_token + self.channels * size)
+        value = self.channels + 2 if self.config.value_bits == 8 else self.channels * size
+        per_token = self.channels * self.config.bits // 8 + shapes["residual"][-1] + value
+        per_page = self.config.page_size * per_token
         per_page += 2 * shapes["statistics"][-2] * self.channels + shapes["means"][-1] * size
-        return self.kv_heads * (pages * per_page + tail_tokens * 2 * self.channels * size)
+        return self.kv_heads * (pages * per_page + tail_tokens * (self.channels * size + value))
+
+    def key_bytes(self, tokens: int) -> int:
+        """The size of that many unquantized keys, in all KV heads."""
+        return self.kv_heads * tokens * self.channels * FLOATS[self.dtype].itemsize
 
     def reserve(self, tokens: int) -> None:
         """Make room for sequences of this length."""
@@ -97,19 +110,25 @@ class Store(ABC):
             residual = by_head("residual")[..., :dim].view(RESIDUAL_DTYPES[self.config.residual])
         pages = Pages(self._unpack(by_head("codes"))[..., :dim], center, step, residual)
         values = by_head("v", sealed + 1).reshape(self.kv_heads, -1, self.channels)
+        if self.config.value_bits == 8:
+            values = values * by_head("units", sealed + 1).reshape(self.kv_heads, -1, 1).astype(
+                "f4"
+            )
         tail = self._fetch("tail", np.s_[sequence, :, :in_tail, :dim])
         return pages, tail, values[:, : length - first_page * self.config.page_size, :dim]
 
     def restore(self, sequence: int, first_page: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """One sequence's keys from codes and residuals, and its values: [Hkv, tokens, D] each."""
         pages, tail, values = self.read(sequence, first_page)
-        keys = np.empty(values.shape, values.dtype)
+        keys = np.empty(values.shape, FLOATS[self.dtype])
         sealed = keys.shape[1] - tail.shape[1]
         for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
             head = pages.of_head(h)
             whole = coarse_keys(head, self.config) + residual_keys(head, self.config)
             keys[h, :sealed] = whole.clip(-KEY_LIMIT, KEY_LIMIT)
         keys[:, sealed:] = tail
+        if sealed and not first_page and (exact := exact_keys(self.config)):
+            keys[:, :exact] = self._fetch("sink", np.s_[sequence, ..., : self.head_dim])
         return keys, values
 
     def crop(self, lengths: list[int]) -> None:

@@ -4,6 +4,7 @@ from ffd_lab.methods.base import Attended, Head, Method, Scan
 from ffd_lab.methods.blocks import block_max, mass_above, top, weights_of
 from ffd_lab.methods.calibrated import Calibration
 from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.fitted import MeanQueries
 from ffd_lab.methods.recorded import head_of
 from ffd_lab.methods.registry import get, names, register
 from ffd_lab.methods.running import Outcome, apply
@@ -13,6 +14,7 @@ __all__ = [
     "Attended",
     "Calibration",
     "Head",
+    "MeanQueries",
     "Method",
     "Outcome",
     "Scan",

@@ -1,6 +1,7 @@
 """The interface of a selection rule: `scan` what is cheap to read, then `select` what to attend."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
@@ -11,8 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ffd_lab.config import Config
-from ffd_lab.methods.blocks import attend_blocks
-from ffd_lab.methods.identity import as_cell
+from ffd_lab.methods.blocks import attend_kept
+from ffd_lab.methods.identity import as_cell, stored_fields
+from ffd_lab.methods.rows import Rows
 from ffd_lab.methods.spelling import spell
 
 BUDGETS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1.0)
@@ -41,7 +43,7 @@ class Head:
     layer: int = 0
     index: int = 0
     kv_heads: int = 1
-    _summaries: dict[Hashable, np.ndarray] = field(default_factory=dict, repr=False)
+    _summaries: dict[Any, Rows] = field(default_factory=dict, repr=False)
     state: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -69,14 +71,21 @@ class Head:
         """
         count, key = len(self.k) // size, (function, size, arguments)
         known = self._summaries.get(key)
-        if known is None or len(known) < count:
-            done = 0 if known is None else len(known)
+        if known is None or known.count < count:
+            done = 0 if known is None else known.count
             shape = (count - done, size, self.k.shape[1])
             k, v = (x[done * size : count * size].reshape(shape) for x in (self.k, self.v))
             new = function(k, v, *arguments)
-            known = self._summaries[key] = np.concatenate([known, new]) if done else new
-            known.flags.writeable = False
-        return known[:count]
+            if known is not None and done:
+                known.append(new)
+            else:
+                known = self._summaries[key] = Rows(new)
+        return known.first(count)
+
+    def _tokens(self, chosen: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The true scores [G, n] and the values [n, D] of a slice or of indices."""
+        is_known = isinstance(chosen, slice) or "exact" in vars(self)
+        return self.exact[:, chosen] if is_known else self.q @ self.k[chosen].T, self.v[chosen]
 
     def _with_state(self, state: dict[Any, Any]) -> Self:
         other = copy(self)
@@ -136,6 +145,7 @@ class Method(ABC):
     stateful: ClassVar[bool] = False
     replicates: ClassVar[Sequence[str]] = ()
     shared_scan: ClassVar[bool] = False
+    _forgets_each_step: ClassVar[bool] = False  # its state passes only from layer to layer
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):  # an inherited name would mix two rules in one curve
@@ -170,7 +180,11 @@ class Method(ABC):
 
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
         """Attention over each of n selections, kept [n, blocks]: by default with exact scores."""
-        return Attended(*attend_blocks(head.exact, head.v, kept, scan.block_size))
+        return Attended(*attend_kept(head._tokens, len(head.k), kept, scan.block_size))
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        """The size of the rule's cache, with any index. NaN unless the rule says."""
+        return math.nan
 
     @property
     def knob(self) -> str:
@@ -215,7 +229,9 @@ class Method(ABC):
         """A rule that was fitted to one model says so when it meets another."""
 
     def _stored_settings(self) -> dict[str, Any]:
-        return self.settings()
+        this: Any = self
+        unused = {x.name for x in dataclasses.fields(this)} - set(stored_fields(self))
+        return {name: x for name, x in self.settings().items() if name not in unused}
 
     def _replace(self, changes: dict[str, Any]) -> Self:
         this: Any = self

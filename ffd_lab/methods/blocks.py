@@ -1,11 +1,15 @@
 """What rules are made of. T tokens lie in blocks, of which the last may be short."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ffd_lab._checks import check_number
 from ffd_lab.reference.attention import Part, attend
+
+_FEW = 0.3  # below this share, gathering tokens is quicker than reading them all
 
 
 def block_sizes(tokens: int, size: int) -> np.ndarray:
@@ -78,10 +82,27 @@ def mass_above(scores: np.ndarray) -> np.ndarray:
     return np.where(scores > -np.inf, above.clip(max=np.nextafter(1, 0)), np.inf)
 
 
+def rounded(x: np.ndarray, bits: int, axis: int = -1) -> np.ndarray:
+    """To 2^bits even levels, from the least to the greatest along an axis."""
+    low, high = x.min(axis=axis, keepdims=True), x.max(axis=axis, keepdims=True)
+    step = np.maximum(high - low, 1e-9) / (2**bits - 1)
+    return np.rint((x - low) / step) * step + low
+
+
 def weights_of(scores: np.ndarray) -> np.ndarray:
     """The softmax of scores [G, n]."""
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def attend_kept(
+    fetch: Callable[[Any], tuple[np.ndarray, np.ndarray]], tokens: int, kept: np.ndarray, size: int
+) -> Part:
+    """`attend_blocks` of what `fetch` gives for some tokens. If few are kept, it gets only those."""
+    used = kept.any(axis=0)
+    if used.mean() > _FEW:
+        return attend_blocks(*fetch(slice(None)), kept, size)
+    return attend_blocks(*fetch(np.flatnonzero(used.repeat(size)[:tokens])), kept[:, used], size)
 
 
 def attend_blocks(scores: np.ndarray, v: np.ndarray, kept: np.ndarray, size: int) -> Part:

@@ -1,7 +1,7 @@
 """FFD as one rule among others. It gives what the reference gives, for many δ at once."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +9,15 @@ import numpy as np
 from ffd_lab import reference
 from ffd_lab.config import Config, settings_of
 from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.blocks import attend_blocks, block_max, block_sum
+from ffd_lab.methods.blocks import attend_kept, block_max, block_sum
+from ffd_lab.methods.stored import Keys, SplitKeys, keys_of, mean_values, values_of
 from ffd_lab.reference.attention import Part
-from ffd_lab.reference.reads import Bits, Reads, count_reads
-from ffd_lab.reference.selection import always_kept
-
-_PAGES_AT_ONCE = 8  # so that what lies between the keys and their codes stays in the cache
+from ffd_lab.reference.reads import Bits, Reads, count_reads, stored_bytes
+from ffd_lab.reference.selection import always_kept, exact_keys
 
 
 class Notes(NamedTuple):
-    scores: reference.Scores
+    scan: np.ndarray  # [G, S]
     always: np.ndarray  # bool [blocks]: the ends of the text, and the tail
 
 
@@ -39,7 +38,7 @@ class FFD(Method):
 
     def scan_bits(self, head_dim: int) -> float:
         """What the scan reads for each number of a key: its code, and its share of any scales."""
-        return Bits.of(replace(self._config, compensate=False)).scan
+        return Bits.of(replace(self._config, compensate=False), head_dim).scan
 
     def threshold(self, head: Head, scan: Scan) -> np.ndarray:
         """The score that a block must reach, for each query head: [G]."""
@@ -58,10 +57,11 @@ class FFD(Method):
     def scan(self, head: Head) -> Scan:
         scores, judged_by = self._scores(head)
         config, sealed = self._config, judged_by.shape[1]
-        by_block = block_max(np.hstack([judged_by, scores.tail]), config.block_size)
+        tail = head.q @ head.k[sealed:].T
+        by_block = block_max(np.hstack([judged_by, tail]), config.block_size)
         always = np.ones(by_block.shape[1], bool)
         always[: sealed // config.block_size] = always_kept(sealed // config.block_size, config)
-        pseudo_max = reference.pseudo_max(scores, config) if sealed else head.exact.max(axis=-1)
+        pseudo_max = self._pseudo_max(head, scores, tail) if sealed else tail.max(axis=-1)
         nbytes = self._count(head, np.zeros_like(always)).nbytes
         return Scan(by_block, nbytes, config.block_size, pseudo_max, Notes(scores, always))
 
@@ -85,29 +85,57 @@ class FFD(Method):
     def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
         return self._count(head, kept).nbytes
 
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        tokens, dim = head.k.shape
+        return stored_bytes(tokens, dim, self._config, self._bits(dim))
+
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
-        scores, config, size = scan.notes.scores, self._config, scan.block_size
-        read = attend_blocks(np.hstack([scores.refined, scores.tail]), head.v, kept, size)
+        config, size = self._config, scan.block_size
+        read = attend_kept(partial(self._tokens, head), len(head.k), kept, size)
         if not config.compensate:
             return Attended(*read)
-        means = head.summary(_mean_values, config.page_size)
-        skipped = _compensation(scores.scan, means, kept, size)
+        skipped = _compensation(scan.notes.scan, mean_values(head, config), kept, size)
         whole = reference.merge([read, skipped])
         return Attended(*whole, np.exp(skipped.lse - whole.lse))
 
-    def _scores(self, head: Head) -> tuple[reference.Scores, np.ndarray]:
-        """All scores, and those [G, S] by which the sealed tokens are judged."""
+    def _keys(self, head: Head) -> Keys:
         config = self._config
         if type(self).quantize is FFD.quantize:  # then all rules that store alike share the work
-            keys = head.summary(stored_keys, config.page_size, storage(config))
-        else:
-            keys = head.summary(self._own_keys, config.page_size)
-        sealed = len(keys) * config.page_size
-        coarse, residual = (head.q @ keys.mT).transpose(1, 2, 0, 3).reshape(2, len(head.q), sealed)
-        return reference.Scores(coarse, coarse + residual, head.exact[:, sealed:]), coarse
+            return keys_of(head, config)
+        if config.residual == "whole":
+            raise ValueError(f"{self.name} has its own quantize, so takes no residual='whole'")
+        return SplitKeys(head.summary(self._own_keys, config.page_size))
+
+    def _scores(self, head: Head) -> tuple[np.ndarray, np.ndarray]:
+        """The scan's scores of the sealed tokens, and those by which they are judged: [G, S]."""
+        scores = self._keys(head).scan(head.q)
+        return scores, scores
+
+    def _refined(self, head: Head, tokens: Any) -> np.ndarray:
+        """The scores [G, n] with which tokens are attended: all of them, or rising indices."""
+        config, every = self._config, isinstance(tokens, slice)
+        sealed, tokens = (
+            len(head.k) - len(head.k) % config.page_size,
+            np.arange(len(head.k))[tokens],
+        )
+        sink, tail = np.searchsorted(tokens, [min(exact_keys(config), sealed), sealed])
+        stored = self._keys(head).refined(head.q, None if every else tokens[:tail])
+        stored[:, :sink] = head.q @ head.k[tokens[:sink]].T
+        return np.hstack([stored, head.q @ head.k[tokens[tail:]].T])
+
+    def _tokens(self, head: Head, tokens: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self._refined(head, tokens), values_of(head, self._config, tokens)
+
+    def _pseudo_max(self, head: Head, scan: np.ndarray, tail: np.ndarray) -> np.ndarray:
+        config, sealed = self._config, np.arange(scan.shape[1])
+        # Only the tokens that the reference looks at are refined.
+        first = max(config.page_size, config.sink_tokens)
+        ends = sealed[(sealed < first) | (sealed >= len(sealed) - config.page_size)]
+        refined = self._refined(head, sealed if config.pseudo_max == "true" else ends)
+        return reference.pseudo_max(reference.Scores(scan, refined, tail), config)
 
     def _own_keys(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-        """As `stored_keys`. An int8 residual spans the largest error of its page and channel."""
+        """For `SplitKeys`. An int8 residual spans the largest error of its page and channel."""
         coarse = np.asarray(self.quantize(k), np.float64) if len(k) else k
         if coarse.shape != k.shape or not np.isfinite(coarse).all():
             raise ValueError(f"{self.name}.quantize must return finite keys {list(k.shape)}")
@@ -131,11 +159,12 @@ class FFD(Method):
         return _changed(self.config, *((k, x) for k, x in self.settings().items() if k in known))
 
     def _bits(self, head_dim: int) -> Bits:
-        bits, config = Bits.of(self._config), self._config
+        bits = Bits.of(self._config, head_dim)
         if type(self).scan_bits is FFD.scan_bits:
             return bits
-        mean_values = 16 * config.compensate / config.page_size
-        return bits._replace(scan=self.scan_bits(head_dim) + mean_values)
+        return bits._replace(
+            scan=bits.scan - FFD.scan_bits(self, head_dim) + self.scan_bits(head_dim)
+        )
 
     def _count(self, head: Head, kept: np.ndarray) -> Reads:
         tokens, dim = head.k.shape
@@ -145,27 +174,6 @@ class FFD(Method):
 @lru_cache(256)
 def _changed(config: Config, *settings: tuple[str, Any]) -> Config:
     return replace(config, **dict(settings))
-
-
-@lru_cache(256)
-def storage(config: Config) -> Config:
-    """The config less what has no bearing on the stored keys, so that more rules share them."""
-    selection = ("delta", "pseudo_max", "sink_tokens", "keep_last_page", "compensate")
-    return replace(config, block_size=1, **{name: getattr(Config, name) for name in selection})
-
-
-def stored_keys(k: np.ndarray, v: np.ndarray, config: Config) -> np.ndarray:
-    """Coarse keys and residuals: [pages, page_size, D] -> [pages, 2, page_size, D]."""
-    both = np.empty((len(k), 2, *k.shape[1:]))
-    for start in range(0, len(k), _PAGES_AT_ONCE):
-        pages = reference.seal(k[part := slice(start, start + _PAGES_AT_ONCE)], config)
-        both[part, 0] = reference.coarse_keys(pages, config)
-        both[part, 1] = reference.residual_keys(pages, config)
-    return both
-
-
-def _mean_values(k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    return v.mean(axis=1)
 
 
 def _compensation(scan: np.ndarray, means: np.ndarray, kept: np.ndarray, size: int) -> Part:

@@ -39,6 +39,18 @@ def as_cell(setting: Any) -> Any:
     return f"{type(setting).__name__}-{digest(setting)[:6]}" if "<" in name else name
 
 
+def later(default: Any) -> Any:
+    """A setting that a released rule has gained. At its default it leaves files as they were."""
+    return dataclasses.field(default=default, metadata={"later": True})
+
+
+def stored_fields(x: Any) -> list[str]:
+    fields = dataclasses.fields(x)
+    return [
+        f.name for f in fields if not (f.metadata.get("later") and getattr(x, f.name) == f.default)
+    ]
+
+
 def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "ffd_lab"
 
@@ -98,7 +110,7 @@ def _parts(x: Any) -> tuple:
     if isinstance(x, Config):
         return Config, *without_later_defaults(settings_of(x)).values()
     if dataclasses.is_dataclass(x):
-        return type(x), *(getattr(x, item.name) for item in dataclasses.fields(x))
+        return type(x), *(getattr(x, name) for name in stored_fields(x))
     if is_users(type(x)):
         return type(x), getattr(x, "__dict__", None)
     wrapped = getattr(x, "__wrapped__", None)

@@ -6,7 +6,9 @@ import numpy as np
 
 from ffd_lab._checks import check_choice, check_delta, check_integer, check_number
 from ffd_lab.methods.base import Attended, Head, Method, Scan
-from ffd_lab.methods.blocks import block_max, count_of, mass_above, top, union, weights_of
+from ffd_lab.methods.blocks import block_max, count_of, mass_above, rounded, top, union, weights_of
+from ffd_lab.methods.fitted import from_prompt
+from ffd_lab.methods.identity import later
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class StreamingLLM(Method):
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
         return top(scan.scores[0], self.budget, first=self.sink_tokens, last=1)
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return self.nbytes(head, scan, kept)  # all else is thrown away
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class H2O(Method):
 
     def nbytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
         return (4 * head.k.shape[1] + 2) * np.count_nonzero(kept)  # with each token's running sum
+
+    stored_bytes = nbytes
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,9 @@ class Quest(Method):
 
     def keys_read(self, head: Head, scan: Scan) -> bool:
         return False  # bounds are no keys, however small the blocks
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return 4 * head.k.size + scan.nbytes
 
     def _each(self, head: Head, scan: Scan) -> np.ndarray:
         return np.array([top(row, self.budget, **self._ends(head, scan)) for row in scan.scores])
@@ -165,16 +175,28 @@ class SparQ(Method):
     def keys_read(self, head: Head, scan: Scan) -> bool:
         return count_of(self.channels, head.k.shape[1]) == head.k.shape[1]
 
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return 6 * head.k.size  # the keys lie by channel for the scan, and again by token
+
     def attend(self, head: Head, scan: Scan, kept: np.ndarray) -> Attended:
         read = super().attend(head, scan, kept)
         if not self._reallocates(head):
             return read
         rest = ~kept @ scan.notes.T
-        output = read.output + rest[..., None] * (head.v.mean(axis=0) - read.output)
+        output = read.output + rest[..., None] * (_mean_value(head) - read.output)
         return Attended(output, read.lse - np.log((kept @ scan.notes.T).clip(min=1e-300)), rest)
 
     def _reallocates(self, head: Head) -> bool:
         return len(head.q) == 1 if self.mean_value is None else self.mean_value
+
+
+def _mean_value(head: Head) -> np.ndarray:
+    sums = head.summary(_sums, 128)
+    return (sums.sum(axis=0) + head.v[128 * len(sums) :].sum(axis=0)) / len(head.v)
+
+
+def _sums(k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return v.sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -191,7 +213,8 @@ class SparQTuned(SparQ):
 class Twilight(Method):
     """Of Quest's `candidates`, the fewest tokens that hold mass `p` by their `bits`-bit keys.
 
-    With candidates=1 there is no Quest stage, and its bytes are saved.
+    With candidates=1 there is no Quest stage, and its bytes are saved. With `smooth`, each channel's
+    mean is taken from the keys before they are rounded. The first `dense_layers` attend everything.
     """
 
     p: float = 0.95
@@ -199,6 +222,8 @@ class Twilight(Method):
     bits: int = 4
     sink_tokens: int = 0
     recent_tokens: int = 0
+    smooth: bool = later(False)
+    dense_layers: int = later(0)
 
     name, shared_scan = "twilight", True
     gqa = "the union of each head's candidates, then of each head's tokens"
@@ -207,11 +232,16 @@ class Twilight(Method):
         check_number("p", self.p, 1e-9, 1)
         check_number("candidates", self.candidates, 0, 1)
         check_integer("bits", self.bits, 1, 16)
+        check_choice("smooth", self.smooth, (False, True))
+        check_integer("dense_layers", self.dense_layers, low=0)
         self._base()
 
     def scan(self, head: Head) -> Scan:
         (tokens, dim), base = head.k.shape, self._base()
-        scores = head.q @ head.summary(_rounded_by_token, 1, self.bits).T
+        if head.layer < self.dense_layers:
+            return Scan(head.exact, 2 * head.k.size, notes=np.zeros(head.exact.shape))
+        offsets = from_prompt(head, _mean) if self.smooth else (0,)
+        scores = head.q @ head.summary(_rounded_by_token, 1, self.bits, offsets).T
         offered, nbytes = np.ones(tokens, bool), 0.0
         if self.candidates < 1:
             bounds = base.scan(head)
@@ -219,7 +249,8 @@ class Twilight(Method):
             nbytes = bounds.nbytes
         nbytes += np.count_nonzero(offered) * (dim * self.bits / 8 + 4)  # with scale and zero
         scores = np.where(offered, scores, -np.inf)
-        above = mass_above(scores)
+        above = np.full(scores.shape, np.inf)
+        above[:, offered] = mass_above(scores[:, offered])
         above[:, : self.sink_tokens] = above[:, max(0, tokens - self.recent_tokens) :] = 0
         return Scan(scores, nbytes, notes=above)
 
@@ -230,17 +261,25 @@ class Twilight(Method):
         return scan.notes < self.p
 
     def keys_read(self, head: Head, scan: Scan) -> bool | np.ndarray:
-        return self.bits == 16 and scan.scores[0] > -np.inf
+        return head.layer < self.dense_layers or (self.bits == 16 and scan.scores[0] > -np.inf)
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        tokens, dim = head.k.shape
+        index = tokens * (dim * self.bits / 8 + 4) + 4 * dim * (tokens // 16) * (
+            self.candidates < 1
+        )
+        return 4 * head.k.size + index * (head.layer >= self.dense_layers)
 
     def _base(self) -> Quest:
         return Quest(self.candidates, 16, self.sink_tokens, self.recent_tokens)
 
 
-def _rounded_by_token(k: np.ndarray, v: np.ndarray, bits: int) -> np.ndarray:
-    """Each key on even levels from its least to its greatest channel: [T, 1, D] -> [T, D]."""
-    low, high = k.min(axis=-1), k.max(axis=-1)
-    step = np.maximum(high - low, 1e-9) / (2**bits - 1)
-    return np.rint((k[:, 0] - low) / step) * step + low
+def _mean(k: np.ndarray) -> tuple[float, ...]:
+    return tuple(k.mean(axis=0).tolist())
+
+
+def _rounded_by_token(k: np.ndarray, v: np.ndarray, bits: int, offsets: tuple) -> np.ndarray:
+    return rounded(k[:, 0] - offsets, bits) + offsets
 
 
 @dataclass(frozen=True)
@@ -267,3 +306,6 @@ class BLASST(Method):
 
     def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
         return scan.notes <= self.delta
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return 4 * head.k.size

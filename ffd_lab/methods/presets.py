@@ -26,7 +26,7 @@ class Preset(FFD):
     def of(cls, config: Config) -> Self:
         """Under the name of the preset that made the config, or else of the nearest one."""
         made_by = vars(config).get("preset_name")
-        names = [made_by] if made_by else ["paper", "centered", "lean"]
+        names = [made_by] if made_by else ["paper", "centered", "lean", "fast"]
         preset = min(names, key=lambda name: len(_changes(name, config)))
         delta = round(config.delta / math.log(2), 14) if preset == "released" else config.delta
         return cls(delta, preset, _changes(preset, config))

@@ -59,7 +59,11 @@ def in_model_order(recordings: Sequence[Recording]) -> Iterator[tuple[int, Head]
 
 
 def warn_if_steps_skip(trace: Trace, rule: Method) -> None:
-    if rule.stateful and np.any(np.diff(sorted(trace.positions)) != 1):
+    if (
+        rule.stateful
+        and not rule._forgets_each_step
+        and np.any(np.diff(sorted(trace.positions)) != 1)
+    ):
         warn(
             f"{rule.name} keeps state, but this trace's steps are not consecutive tokens, so what "
             "it remembers from step to step is not what it would in a model. Capture with "

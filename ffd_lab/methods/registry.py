@@ -8,13 +8,16 @@ from difflib import get_close_matches
 from typing import TypeAlias, TypeVar
 
 from ffd_lab.config import Config, check_config
-from ffd_lab.methods import oracles, peers
+from ffd_lab.methods import indexed, oracles, peers
 from ffd_lab.methods.base import Method
 from ffd_lab.methods.calibrated import Calibration
 from ffd_lab.methods.ffd import FFD
+from ffd_lab.methods.kivi import KIVI
 from ffd_lab.methods.narrow import Narrow
 from ffd_lab.methods.presets import Preset
 from ffd_lab.methods.spelling import parse, parse_value
+from ffd_lab.methods.tidal import TidalDecode
+from ffd_lab.methods.vattention import VAttention
 
 MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
 M = TypeVar("M", bound=type[Method])
@@ -25,6 +28,7 @@ _BUILT_IN: dict[str, Method] = {
     method.name: method
     for method in (
         *(Preset(preset=name) for name in ("released", "paper", "centered", "lean")),
+        Preset.of(Config.fast()),
         Narrow(),
         peers.StreamingLLM(),
         peers.H2O(),
@@ -34,6 +38,12 @@ _BUILT_IN: dict[str, Method] = {
         peers.SparQTuned(),
         peers.Twilight(),
         peers.BLASST(),
+        KIVI(),
+        indexed.DoubleSparsity(),
+        indexed.PQCache(),
+        VAttention(),
+        indexed.RaBitQCache(),
+        TidalDecode(),
         oracles.OracleTopK(),
         oracles.OracleTopP(),
         oracles.OracleTopDelta(),

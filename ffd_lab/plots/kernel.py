@@ -29,12 +29,12 @@ def memory_map(ax: Axes, explanation: BesideDense, head: int, *, sequence: int =
     at, (_, heads, tokens) = place(explanation, sequence, head), explanation.weights.shape
     row = (at[0] * heads + at[1]) * explanation.kept.shape[1] // heads  # of all KV heads
     reads, bits, size = explanation._reads[row], explanation._bits[row], explanation.block_size
-    config, sealed = explanation.config, round(tokens * (1 - reads.tail / reads.dense))
+    config, sealed = explanation.config, tokens - reads.in_tail
     values = refined = explanation.attended[at][: -(-sealed // size)]
     if config is not None:
         refined = values | read_for_threshold(len(values), config)
     bands = [
-        ("values", 16, BLUE, values),
+        ("values", bits.value, BLUE, values),
         ("residuals" if config else "keys", bits.refine, SKY, refined),
     ]
     bottom, ticks = 0.0, {}

@@ -14,6 +14,7 @@ from ffd_lab.reference.quantize import (
     page_statistics,
     residual_keys,
     seal,
+    stored_values,
 )
 from ffd_lab.reference.reads import Reads, traffic
 from ffd_lab.reference.selection import Scores, block_scores, pseudo_max, scan_noise, score, select
@@ -44,6 +45,7 @@ __all__ = [
     "seal",
     "select",
     "sparse_attention",
+    "stored_values",
     "traffic",
     "walk",
     "whole_step",

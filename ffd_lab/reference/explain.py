@@ -11,7 +11,7 @@ from ffd_lab._arrays import Array
 from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
 from ffd_lab.reference.attention import grouped_inputs, softmax
-from ffd_lab.reference.quantize import seal
+from ffd_lab.reference.quantize import seal, stored_values
 from ffd_lab.reference.reads import Bits, Reads, count_reads, total
 from ffd_lab.reference.step import sparse_attention
 
@@ -26,10 +26,10 @@ def explain(
     groups, k, v = grouped_inputs(q, k, v, scale)
     sealed = k.shape[-2] - k.shape[-2] % check_config(config).page_size
     pages = seal(k[..., :sealed, :], config)
-    scores = selection.score(groups, pages, k[..., sealed:, :], config)
-    exact, values = groups @ k.astype(np.float64).mT, v.astype(np.float64)
+    scores = selection.score(groups, pages, k[..., sealed:, :], config, sink=k)
+    exact, values = groups @ k.astype(np.float64).mT, stored_values(v, config)
     weights, _ = softmax(exact)
-    return Explanation(config, scores, exact, weights, values, weights @ values)
+    return Explanation(config, scores, exact, weights, values, weights @ v.astype(np.float64))
 
 
 class BesideDense:
@@ -202,7 +202,7 @@ class Explanation(BesideDense):
 
     @property
     def _bits(self) -> list[Bits]:
-        return [Bits.of(self.config)] * math.prod(self.kept.shape[:2])
+        return [Bits.of(self.config, self._values.shape[-1])] * math.prod(self.kept.shape[:2])
 
     def _sealed(self, by_token: np.ndarray) -> np.ndarray:
         return by_token[..., : self._scores.scan.shape[-1]]

@@ -10,6 +10,7 @@ from ffd_lab.config import Config
 FP8_MAX = 448
 INT8_UNITS = 254  # per step, so that ±127 spans the half step on each side of a level
 RESIDUAL_DTYPES = {"fp8": np.dtype(ml_dtypes.float8_e4m3fn), "int8": np.dtype(np.int8)}
+RESIDUAL_DTYPES["whole"] = np.dtype(np.int8)
 
 
 class Pages(NamedTuple):
@@ -52,12 +53,20 @@ def encode(k: np.ndarray, center: np.ndarray, step: np.ndarray, bits: int) -> np
 
 
 def encode_residual(error: np.ndarray, step: np.ndarray, config: Config) -> np.ndarray | None:
-    """What the codes miss, in 8 bits: error [..., page_size, D] -> FP8, int8 or None."""
+    """What the codes miss, in 8 bits: error [..., page_size, D] -> FP8, int8 or None.
+
+    For "whole", `error` is all of the key but its center.
+    """
     if config.residual == "fp8":
         return error.clip(-FP8_MAX, FP8_MAX).astype(RESIDUAL_DTYPES["fp8"])
-    if config.residual == "int8":
-        return np.rint(error / _divisor(step) * INT8_UNITS).clip(-127, 127).astype(np.int8)
-    return None
+    if config.residual == "none":
+        return None
+    return np.rint(error / _divisor(step) * units_per_step(config)).clip(-127, 127).astype(np.int8)
+
+
+def units_per_step(config: Config) -> float:
+    """Of an int8 residual. One that holds the whole key must span all the steps."""
+    return INT8_UNITS / 2**config.bits if config.residual == "whole" else INT8_UNITS
 
 
 def seal(k: np.ndarray, config: Config) -> Pages:
@@ -68,7 +77,9 @@ def seal(k: np.ndarray, config: Config) -> Pages:
     # Widened once: NumPy is slow in float16.
     stored_center, stored_step = center.astype(np.float32), step.astype(np.float32)
     codes = encode(k, stored_center, stored_step, config.bits)
-    error = (k - stored_center) - stored_step * (codes - np.float32(middle_code(config.bits)))
+    error = k - stored_center
+    if config.residual != "whole":
+        error -= stored_step * (codes - np.float32(middle_code(config.bits)))
     return Pages(codes, center, step, encode_residual(error, stored_step, config))
 
 
@@ -81,8 +92,28 @@ def residual_keys(pages: Pages, config: Config) -> np.ndarray:
     """What refining adds to the coarse keys: float64 [..., pages * page_size, D]."""
     if pages.residual is None:
         return _join(np.zeros(pages.codes.shape))
-    unit = pages.step.astype(np.float64) / INT8_UNITS if config.residual == "int8" else 1.0
-    return _join(pages.residual.astype(np.float64) * unit)
+    if config.residual == "fp8":
+        return _join(pages.residual.astype(np.float64))
+    rest = pages.residual * (pages.step.astype(np.float64) / units_per_step(config))
+    if config.residual == "whole":
+        rest -= pages.step * (pages.codes - middle_code(config.bits))
+    return _join(rest)
+
+
+def encode_values(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """v [..., D] -> int8 [..., D], and the bfloat16 [..., 1] by which to multiply each token."""
+    v = v.astype(np.float32)
+    # bfloat16 has float32's range. Its rounding moves the largest number by less than half a unit.
+    unit = (np.abs(v).max(axis=-1, keepdims=True) / 127).astype(ml_dtypes.bfloat16)
+    return np.rint(v / _divisor(unit.astype(np.float32))).clip(-127, 127).astype(np.int8), unit
+
+
+def stored_values(v: np.ndarray, config: Config) -> np.ndarray:
+    """The values as a step reads them: v [..., D] -> float64 [..., D]."""
+    if config.value_bits == 16:
+        return np.asarray(v, np.float64)
+    rounded, unit = encode_values(v)
+    return rounded * unit.astype(np.float64)
 
 
 def _divisor(step: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The one count of what a step reads. Keys and values count 16 bits, whatever the arrays hold."""
+"""The one count of what a step reads. An unquantized number counts 16 bits in any dtype."""
 
 import math
 from collections.abc import Iterable
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ffd_lab.config import Config
+from ffd_lab.reference.selection import channel_count, exact_keys
 
-VALUE_BITS, DENSE_BITS = 16, 32  # for each channel of a token
+FLOAT_BITS, DENSE_BITS = 16, 32  # of a number, and of a key's and a value's together
+LINE = 64  # the bytes that a processor fetches at once
 
 
 class Reads(NamedTuple):
@@ -22,6 +24,7 @@ class Reads(NamedTuple):
     dense: float = 0.0  # what dense attention reads
     attended: int = 0  # tokens, the tail included
     tokens: int = 0
+    in_tail: int = 0
 
     @property
     def nbytes(self) -> float:
@@ -40,13 +43,13 @@ class Reads(NamedTuple):
     @property
     def sealed_traffic(self) -> float:
         """The scan and the kept blocks, as a share of the sealed pages' dense bytes; 1 if none."""
-        sealed = self.dense - self.tail
+        sealed = self.dense * (1 - self.in_tail / self.tokens) if self.tokens else 0
         return (self.scan + self.kept) / sealed if sealed else 1.0
 
     @property
     def sealed_kept_fraction(self) -> float:
         """The share of the sealed blocks that were read; 1 if there are none."""
-        tail = round(self.tokens * self.tail / self.dense)
+        tail = self.in_tail
         return (self.attended - tail) / (self.tokens - tail) if self.tokens > tail else 1.0
 
     def shares(self) -> dict[str, float]:
@@ -57,21 +60,31 @@ class Reads(NamedTuple):
 
 
 class Bits(NamedTuple):
-    """What FFD pays for each number of a sealed key."""
+    """What FFD pays for each channel of a sealed token."""
 
     scan: float  # its code, and its share of the page's vectors
     refine: float
+    value: float = FLOAT_BITS
 
     @classmethod
-    def of(cls, config: Config) -> "Bits":
-        vectors = 1 + (config.quantizer == "centered") + config.compensate  # step, center, mean
-        return cls(config.bits + 16 * vectors / config.page_size, 8 * (config.residual != "none"))
+    def of(cls, config: Config, head_dim: int) -> "Bits":
+        codes = config.bits * channel_count(head_dim, config) / head_dim
+        means = config.compensate and config.mean_value == "page"
+        vectors = 1 + (config.quantizer == "centered") + means  # step, center, mean value
+        return cls(
+            codes + FLOAT_BITS * vectors / config.page_size,
+            8 * (config.residual != "none"),
+            8 + FLOAT_BITS / head_dim if config.value_bits == 8 else FLOAT_BITS,
+        )
 
 
-def traffic(kept_fraction: float, config: Config) -> float:
-    """Bytes read from sealed pages, as a share of what a dense 16-bit step reads from them."""
-    bits = Bits.of(config)
-    return (bits.scan + (bits.refine + VALUE_BITS) * kept_fraction) / DENSE_BITS
+def traffic(kept_fraction: float, config: Config, head_dim: int = 128) -> float:
+    """Bytes read from sealed pages, as a share of what a dense 16-bit step reads from them.
+
+    `head_dim` matters only for the scales of 8-bit values, and for rounding `scan_channels`.
+    """
+    bits = Bits.of(config, head_dim)
+    return (bits.scan + (bits.refine + bits.value) * kept_fraction) / DENSE_BITS
 
 
 def read_for_threshold(blocks: int, config: Config) -> np.ndarray:
@@ -79,7 +92,7 @@ def read_for_threshold(blocks: int, config: Config) -> np.ndarray:
     refined, in_page = np.zeros(blocks, bool), config.page_size // config.block_size
     # The true maximum is an ablation, and pays only what the refined one does.
     refined[:in_page] = config.pseudo_max in ("refined", "true")
-    refined[-in_page:] = config.pseudo_max != "scan"
+    refined[-in_page:] = config.pseudo_max not in ("scan", "sampled")
     return refined
 
 
@@ -87,21 +100,52 @@ def count_reads(
     kept: np.ndarray, tokens: int, head_dim: int, config: Config, bits: Bits | None = None
 ) -> Reads:
     """An FFD step on one sequence of `tokens`, which kept the blocks in bool [..., blocks]."""
-    bits, page, size = bits or Bits.of(config), config.page_size, config.block_size
+    bits, page, size = bits or Bits.of(config, head_dim), config.page_size, config.block_size
     heads, tail, per_bit = math.prod(kept.shape[:-1]), tokens % page, head_dim / 8
-    kept = kept[..., : (tokens - tail) // size]
+    kept = kept[..., : (sealed := tokens - tail) // size]
     refined = read_for_threshold(kept.shape[-1], config)
-    chosen = size * int(np.count_nonzero(kept))
+    chosen, exact = size * int(np.count_nonzero(kept)), heads * min(exact_keys(config), sealed)
     return Reads(
-        scan=heads * (tokens - tail) * bits.scan * per_bit,
+        scan=heads * (sealed * bits.scan + _bits_of_one_mean(sealed, config)) * per_bit,
         threshold=size * int(np.count_nonzero(refined & ~kept)) * bits.refine * per_bit,
-        kept=chosen * (bits.refine + VALUE_BITS) * per_bit,
-        tail=heads * tail * DENSE_BITS * per_bit,
-        usual_tail=heads * (page - 1) / 2 * DENSE_BITS * per_bit,
+        kept=(chosen * (bits.refine + bits.value) + exact * (FLOAT_BITS - bits.refine)) * per_bit,
+        tail=heads * tail * (FLOAT_BITS + bits.value) * per_bit,
+        usual_tail=heads * (page - 1) / 2 * (FLOAT_BITS + bits.value) * per_bit,
         dense=heads * tokens * DENSE_BITS * per_bit,
         attended=chosen + heads * tail,
         tokens=heads * tokens,
+        in_tail=heads * tail,
     )
+
+
+def spare_bytes(kept: np.ndarray, tokens: int, head_dim: int, config: Config) -> float:
+    """What whole lines add to one KV head's step that kept bool [blocks]: its unwanted bytes.
+
+    Residuals, values and their scales each lie token by token. What the scan reads is contiguous.
+    """
+    sealed = tokens - tokens % config.page_size
+    chosen = np.flatnonzero(kept[: sealed // config.block_size])
+    rows = [head_dim * (config.residual != "none"), head_dim * config.value_bits // 8]
+    spare = 0
+    for row in filter(None, [*rows, 2 * (config.value_bits == 8)]):
+        if (width := row * config.block_size) % LINE:
+            first, last = chosen * width // LINE, (chosen * width + width - 1) // LINE
+            lines = (last - first + 1).sum() - np.count_nonzero(first[1:] == last[:-1])
+            spare += int(lines) * LINE - len(chosen) * width
+    return spare
+
+
+def stored_bytes(tokens: int, head_dim: int, config: Config, bits: Bits | None = None) -> float:
+    """The size of one KV head's cache."""
+    bits, tail = bits or Bits.of(config, head_dim), tokens % config.page_size
+    unread = config.bits * (1 - channel_count(head_dim, config) / head_dim)
+    sealed, exact = tokens - tail, tail + min(exact_keys(config), tokens - tail)
+    keys = sealed * (bits.scan + unread + bits.refine) + exact * FLOAT_BITS
+    return (keys + tokens * bits.value + _bits_of_one_mean(sealed, config)) * head_dim / 8
+
+
+def _bits_of_one_mean(sealed: int, config: Config) -> int:
+    return FLOAT_BITS * (config.compensate and config.mean_value == "all" and sealed > 0)
 
 
 def total(reads: Iterable[Reads]) -> Reads:

@@ -3,12 +3,15 @@
 S is the number of tokens in sealed pages, and the tail holds the other T - S.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ffd_lab.config import Config
 from ffd_lab.reference.quantize import Pages, coarse_keys, residual_keys
+
+SINK_DISCOUNT = 3.0  # nats. A sink scores high, but adds little to the output.
 
 
 class Scores(NamedTuple):
@@ -19,11 +22,43 @@ class Scores(NamedTuple):
     tail: np.ndarray  # [..., G, T - S], from unquantized keys
 
 
-def score(q: np.ndarray, pages: Pages, tail: np.ndarray, config: Config) -> Scores:
-    """Score queries q [..., G, D], already scaled, against pages and tail keys [..., T - S, D]."""
+def score(
+    q: np.ndarray, pages: Pages, tail: np.ndarray, config: Config, sink: np.ndarray | None = None
+) -> Scores:
+    """Score queries q [..., G, D], already scaled, against pages and tail keys [..., T - S, D].
+
+    With `exact_sink`, it takes the first keys too: `sink` [..., sink_tokens or more, D].
+    """
     scan = q @ coarse_keys(pages, config).mT
     refined = scan + q @ residual_keys(pages, config).mT
+    if config.scan_channels < 1 and scan.size:
+        read = scanned_channels(q, pages.step, config)
+        centers = (q * ~read) @ pages.center[..., 0, :].mT
+        scan = (q * read) @ coarse_keys(pages, config).mT + centers.repeat(config.page_size, -1)
+    if count := min(exact_keys(config), scan.shape[-1]):
+        if sink is None:
+            raise ValueError("exact_sink needs the sink's keys")
+        refined[..., :count] = q @ sink[..., :count, :].astype(np.float64).mT
     return Scores(scan, refined, q @ tail.astype(np.float64).mT)
+
+
+def exact_keys(config: Config) -> int:
+    """How many of the first keys are stored unquantized."""
+    return config.sink_tokens * config.exact_sink
+
+
+def channel_count(head_dim: int, config: Config) -> int:
+    return math.ceil(config.scan_channels * head_dim)
+
+
+def scanned_channels(q: np.ndarray, steps: np.ndarray, config: Config) -> np.ndarray:
+    """Those that move the group's scores most, by the last of steps [..., pages, 1, D].
+
+    One choice serves all pages, so a kernel reads the same few streams from end to end. Returns
+    bool [..., 1, D].
+    """
+    spread = ((q * steps[..., -1, :, :]) ** 2).sum(axis=-2, keepdims=True)
+    return np.argsort(-spread, kind="stable").argsort() < channel_count(q.shape[-1], config)
 
 
 def scan_noise(q: np.ndarray, pages: Pages) -> np.ndarray:
@@ -37,6 +72,8 @@ def scan_noise(q: np.ndarray, pages: Pages) -> np.ndarray:
 def pseudo_max(scores: Scores, config: Config) -> np.ndarray:
     """A cheap stand-in for each query head's best score, from the ends of the text: [..., G]."""
     page = config.page_size
+    if config.pseudo_max == "sampled":
+        return _sampled_total(scores, config)
     if config.pseudo_max == "recent":
         # A sink scores high but adds little to the output, so it is a poor mark for the rest.
         recent = np.concatenate([scores.refined[..., -page:], scores.tail], axis=-1)
@@ -48,6 +85,24 @@ def pseudo_max(scores: Scores, config: Config) -> np.ndarray:
     else:
         seen = [scores.refined, scores.tail]
     return np.concatenate(seen, axis=-1).max(axis=-1, initial=-np.inf)
+
+
+def _sampled_total(scores: Scores, config: Config) -> np.ndarray:
+    """The log-sum-exp of all scores, estimated from the sink, four pages and the tail: [..., G]."""
+    pages = scores.scan.shape[-1] // config.page_size
+
+    def of_page(page: int) -> np.ndarray:
+        start = page * config.page_size
+        return np.logaddexp.reduce(scores.scan[..., start : start + config.page_size], axis=-1)
+
+    parts = [scores.refined[..., : config.sink_tokens] - SINK_DISCOUNT, scores.tail]
+    if pages > 1:  # the first page is left out, since a sink spoils its scan
+        parts.append(of_page(pages - 1)[..., None])
+    if (between := pages - 2) > 0:
+        # Their median, so that a strong token in one of the three is not counted for every page.
+        usual = np.median([of_page(1 + between * sixth // 6) for sixth in (1, 3, 5)], axis=0)
+        parts.append(usual[..., None] + math.log(between))
+    return np.logaddexp.reduce(np.concatenate(parts, axis=-1), axis=-1, initial=-np.inf)
 
 
 def block_scores(token_scores: np.ndarray, block_size: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from ffd_lab.reference.selection import Scores
 def sparse_attention(
     scores: Scores, kept: np.ndarray, v: np.ndarray, config: Config
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Attend the blocks in kept [..., blocks] and the tail, with values v [..., T, D].
+    """Attend the blocks in kept [..., blocks] and the tail, with `stored_values` v [..., T, D].
 
     Returns the output [..., G, D] and, with compensation, the estimated skipped mass [..., G].
     """
@@ -26,7 +26,10 @@ def sparse_attention(
 
 
 def compensation(skipped_scores: np.ndarray, v: np.ndarray, config: Config) -> Part:
-    """Stand in for unread values v [..., S, D] with the mean value of their page."""
+    """Stand in for unread values v [..., S, D] with the mean value of their page, or of all."""
     *heads, sealed, channels = v.shape
     pages = v.reshape(*heads, sealed // config.page_size, config.page_size, channels)
-    return attend(skipped_scores, pages.mean(axis=-2).repeat(config.page_size, axis=-2))
+    means = pages.mean(axis=-2)
+    if config.mean_value == "all" and sealed:
+        means[:] = means.mean(axis=-2, keepdims=True)
+    return attend(skipped_scores, means.repeat(config.page_size, axis=-2))

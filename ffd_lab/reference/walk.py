@@ -15,7 +15,7 @@ class Visit(NamedTuple):
 
     page: int
     kept_tokens: int
-    nbytes: int  # read from this page, with 16-bit values
+    nbytes: int  # read from this page
     peak: float  # the best score so far
     total: float  # the sum of exp(score - peak)
     weighted: np.ndarray  # [D]: the sum of exp(score - peak) · value
@@ -44,7 +44,7 @@ def walk(step: Explanation, head: int, split: int = 0, splits: int = 1) -> list[
             shrink, weights = np.exp(peak - new_peak), np.exp(scores - new_peak)
             peak, total = new_peak, total * shrink + weights.sum()
             weighted = weighted * shrink + weights @ values[tokens]
-        share = traffic(len(tokens) / config.page_size, config)
+        share = traffic(len(tokens) / config.page_size, config, values.shape[1])
         nbytes = round(share * 4 * config.page_size * values.shape[1])
         visits.append(Visit(page, len(tokens), nbytes, peak, total, weighted))
     return visits

@@ -1,11 +1,14 @@
 """How close a rule came to dense attention, on one head at one step."""
 
+from typing import Any
+
 import numpy as np
 
 from ffd_lab.methods.base import Head, Method
 from ffd_lab.methods.blocks import block_max, block_sizes, block_sum, tokens_in
 from ffd_lab.methods.running import Outcome, reads_of
 from ffd_lab.reference.explain import MATTERS_WITHIN, relative_error
+from ffd_lab.reference.reads import spare_bytes
 
 # Tables and unfinished sweeps of version 1 lack these.
 LATER_METRICS = (
@@ -15,6 +18,7 @@ LATER_METRICS = (
     "tail_traffic",
     "usual_tail_traffic",
 )
+NEWEST_METRICS = ("line_traffic", "cache_share")  # and those of version 2 lack these
 METRICS = (
     "kept",
     "traffic",
@@ -26,6 +30,7 @@ METRICS = (
     "rank_correlation",
     "max_gap",
     *LATER_METRICS,
+    *NEWEST_METRICS,
 )
 COMMON_BLOCK = 16  # on which rules with any size of block are compared
 
@@ -56,9 +61,15 @@ class Truth:
             by_token = scan.scores.repeat(size, axis=-1)[:, :tokens]
             common = self._rank_correlation(block_max(by_token, COMMON_BLOCK), COMMON_BLOCK)
         lengths = np.linalg.norm(attended.output, axis=-1) * np.linalg.norm(self.output, axis=-1)
+        stored = [method.stored_bytes(self.head, scan, row) for row in kept]
+        spare: Any = np.nan
+        if config := method.kernel_config:  # only then is it known how the bytes lie
+            spare = [spare_bytes(row, tokens, dim, config) for row in kept]
         found = reads_of(method, self.head, outcome).shares() | {
             "kept": chosen @ block_sizes(tokens, size)[:, None] / tokens,
             "traffic": nbytes[:, None] / (4 * dim * tokens),
+            "line_traffic": (nbytes + spare)[:, None] / (4 * dim * tokens),
+            "cache_share": np.reshape(stored, (-1, 1)) / (4 * dim * tokens),
             "mass": chosen @ block_sum(self.weights, size).T,
             "mass_estimate": np.nan if attended.skipped_mass is None else 1 - attended.skipped_mass,
             "recall": np.stack([kept[:, t // size].mean(axis=-1) for t in self._strong], axis=-1),
@@ -93,7 +104,8 @@ def _ranks(scores: np.ndarray) -> np.ndarray:
     """
     ranks = np.empty(scores.shape)
     for row, x in zip(ranks, scores, strict=True):
-        _, group, counts = np.unique(x, return_inverse=True, return_counts=True)
-        row[:] = (counts.cumsum() - (counts + len(x)) / 2)[group]
+        rising = x[order := x.argsort()]
+        edges = np.flatnonzero(np.r_[True, rising[1:] != rising[:-1], True])
+        row[order] = ((edges[1:] + edges[:-1] - len(x)) / 2).repeat(np.diff(edges))
     with np.errstate(invalid="ignore"):
         return ranks / np.linalg.norm(ranks, axis=-1, keepdims=True)

@@ -13,11 +13,11 @@ from ffd_lab._checks import warn
 from ffd_lab._files import PathLike, check_writable, has_content
 from ffd_lab._journal import Format, Journal
 from ffd_lab.reference.reads import may_charge_keys_twice
-from ffd_lab.sweeps.metrics import LATER_METRICS, METRICS
+from ffd_lab.sweeps.metrics import LATER_METRICS, METRICS, NEWEST_METRICS
 from ffd_lab.sweeps.plan import Key, Plan
 
 _FIELDS = {"unit", "figures", "failures", "checksum"}
-FORMAT = Format("ffd_lab.sweep", 2, "unfinished sweeps", _FIELDS, lambda x: tuple(x["unit"]))
+FORMAT = Format("ffd_lab.sweep", 3, "unfinished sweeps", _FIELDS, lambda x: tuple(x["unit"]))
 
 
 class OtherSweep(ValueError):
@@ -54,8 +54,8 @@ class Progress:
             self._check_id(self._partial, self._journal.stored.get("sweep"))
             if any(x["checksum"] != _checksum(x) for x in self.units.values()):
                 raise ValueError(f"{self._partial} is damaged: delete it to begin again")
-            if self._journal.stored["version"] == 1:
-                upgraded = {key: _upgraded(entry) for key, entry in self.units.items()}
+            if (version := self._journal.stored["version"]) < FORMAT.version:
+                upgraded = {key: _upgraded(entry, version) for key, entry in self.units.items()}
                 self.units = {key: entry for key, entry in upgraded.items() if entry}
                 self._journal.entries = dict(self.units)
         earlier = self._journal.stored and self._journal.stored["version"] == 1
@@ -87,14 +87,18 @@ class Progress:
             )
 
 
-def _upgraded(entry: dict[str, Any]) -> dict[str, Any] | None:
-    """A unit of version 1 with the later metrics empty, or None if it must be measured again."""
+def _upgraded(entry: dict[str, Any], version: int) -> dict[str, Any] | None:
+    """An earlier unit with the later metrics empty, or None if it must be measured again."""
     old = np.array(entry["figures"])
-    if may_charge_keys_twice(
-        old[..., METRICS.index("traffic")], old[..., METRICS.index("kept")]
-    ).any():
+    if (
+        version == 1
+        and may_charge_keys_twice(
+            old[..., METRICS.index("traffic")], old[..., METRICS.index("kept")]
+        ).any()
+    ):
         return None
-    new = np.insert(old, [METRICS.index(LATER_METRICS[0])] * len(LATER_METRICS), np.nan, axis=-1)
+    lacking = LATER_METRICS * (version == 1) + NEWEST_METRICS
+    new = np.insert(old, [METRICS.index(lacking[0])] * len(lacking), np.nan, axis=-1)
     entry = entry | {"figures": new.tolist()}
     return entry | {"checksum": _checksum(entry)}
 

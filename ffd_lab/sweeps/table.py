@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import ffd_lab
-from ffd_lab.sweeps.metrics import LATER_METRICS
+from ffd_lab.sweeps.metrics import LATER_METRICS, NEWEST_METRICS
 from ffd_lab.sweeps.plan import Plan
 from ffd_lab.sweeps.unit import FIGURES
 
@@ -37,11 +37,11 @@ def build(plan: Plan, units: Mapping[Any, dict[str, Any]], sweep_id: str) -> pd.
         rows["failure"] = np.repeat(np.array(failures, object), len(places))
         pieces.append(rows.assign(**source.columns(), ffd_lab=ffd_lab.__version__, sweep=sweep_id))
     table = pd.concat(pieces, ignore_index=True)
-    # Units of version 1 lack the later metrics, and a mean over the other layers would mislead.
-    earlier = table.tail_traffic.isna() & table.failure.isna()
-    table.loc[
-        earlier.groupby([table.method, table.variant]).transform("any"), list(LATER_METRICS)
-    ] = np.nan
+    # Earlier units lack the later metrics, and a mean over the other layers would mislead.
+    for name, lacking in (("tail_traffic", LATER_METRICS), ("cache_share", NEWEST_METRICS)):
+        earlier = table[name].isna() & table.failure.isna()
+        spoiled = earlier.groupby([table.method, table.variant]).transform("any")
+        table.loc[spoiled, list(lacking)] = np.nan
     return typed(table)
 
 

@@ -4,6 +4,8 @@ LABELS = {
     "kept": "share kept",
     "own_kept": "share kept, before the union",
     "traffic": "traffic (share of dense)",
+    "line_traffic": "traffic in 64-byte lines",
+    "cache_share": "cache size (share of dense)",
     "mass": "mass kept",
     "mass_estimate": "mass kept, as estimated",
     "error": "output error",
@@ -20,7 +22,7 @@ LABELS = {
     "length": "context length (tokens)",
     "context_length": "context length (tokens)",
 }
-COSTS = ("traffic", "kept", "own_kept")
+COSTS = ("traffic", "kept", "own_kept", "line_traffic")
 LOWER_IS_BETTER = ("error", "error_p95", "error_max", "lse_error", "kl", "perplexity")
 HIGHER_IS_BETTER: tuple[str, ...] = (
     "score",

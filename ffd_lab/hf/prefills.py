@@ -1,0 +1,119 @@
+"""A text's keys and values in a file, so that a model reads it only once. See docs/formats.md."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from tqdm.auto import tqdm
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from ffd_lab._checks import warn
+from ffd_lab._files import PathLike, check_version, check_writable, replacing
+from ffd_lab.hf import hooks, models
+
+VERSION = 1
+_KEY = "ffd_lab.prefill"
+
+
+@torch.inference_mode()
+def cache_of(
+    model: Any, ids: Sequence[int], path: PathLike, count: int | None = None, progress: bool = True
+) -> Any:
+    """The model's cache after the first `count` of `ids`, or as many as the file at `path` holds.
+
+    If there is no such file, the model reads all of `ids` and writes it. It is never changed.
+    """
+    count, path = len(ids) if count is None else count, Path(path)
+    cache = DynamicCache(config=model.config)
+    if cause := obstacle(model):
+        raise ValueError(f"this model can take no stored prefill: {cause}")
+    if not path.exists():
+        _write(model, ids, check_writable(path), progress)
+    if (stored := _stored_tokens(model, ids, path)) < count / 2:
+        warn(f"{path} holds only {stored:,} of {count:,} tokens. Delete it, to store them all")
+    with _opened(path) as (file, header):
+        for layer in range(len(cache.layers) if count else 0):
+            k, v = (_tensor(file, header, f"layers.{layer}.{name}") for name in "kv")
+            cache.update(*(x[None, :, :count].to(model.device) for x in (k, v)), layer)
+    return cache
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the cache of a text's beginning is not simply the beginning of the text's cache."""
+    if models.rope_follows_length(model):
+        return "its keys depend on the length of the text"
+    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
+        return "some of its layers do not attend to the whole text"
+    return None
+
+
+def _stored_tokens(model: Any, ids: Sequence[int], path: Path) -> int:
+    """How much of this text the file holds. Another model or text is refused."""
+    with _opened(path) as (file, header):
+        stored, theirs = _tensor(file, header, "ids").tolist(), header["model"]
+    if other := models.difference(theirs, ours := models.identify(model)):
+        raise ValueError(
+            f"{path} was read by another model: its {other} is {theirs.get(other)}, and this "
+            f"one's is {ours[other]}. Use another file"
+        )
+    for position, (a, b) in enumerate(zip(stored, ids, strict=False)):
+        if a != b:
+            raise ValueError(
+                f"{path} holds another text, which differs at token {position:,}. Use another file"
+            )
+    return len(stored)
+
+
+def _write(model: Any, ids: Sequence[int], path: Path, progress: bool) -> None:
+    layers = model.config.get_text_config().num_hidden_layers
+    with tqdm(total=layers, desc="prefill", unit="layer", disable=not progress) as bar:
+
+        def attend(call: hooks.Call) -> torch.Tensor:
+            bar.update()
+            return call.dense()
+
+        detach = hooks.attach(model, attend)
+        try:  # in one pass, which needs no mask and so is faster than in pieces
+            _, cache = models.feed(model, torch.tensor([list(ids)]), None)
+        finally:
+            detach()
+    tensors = {"ids": torch.tensor(list(ids))}
+    for number, layer in enumerate(cache.layers):
+        for name, x in (("k", layer.keys), ("v", layer.values)):
+            tensors[f"layers.{number}.{name}"] = x[0].cpu().contiguous()
+    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    header = {"version": VERSION, "model": models.identify(model), "checksums": checksums}
+    with replacing(path) as draft:
+        try:
+            save_file(tensors, draft, {_KEY: json.dumps(header)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            check_version(path, header["version"], VERSION)
+            yield file, header
+    except (SafetensorError, OSError, LookupError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{path} is not a prefill of ffd_lab, or is damaged ({error}). Use another file"
+        ) from None
+
+
+def _tensor(file: Any, header: dict[str, Any], name: str) -> torch.Tensor:
+    if _checksum(tensor := file.get_tensor(name)) != header["checksums"][name]:
+        raise SafetensorError(f"{name} has changed")
+    return tensor
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return crc32(tensor.view(torch.uint8).numpy().data)

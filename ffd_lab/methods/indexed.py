@@ -1,0 +1,198 @@
+"""Peers that scan a small index of the keys. docs/methods.md gives sources and departures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ffd_lab._checks import check_choice, check_integer, check_number
+from ffd_lab.methods.base import Head, Method, Scan
+from ffd_lab.methods.blocks import count_of, mass_above, rounded, top, union, weights_of
+from ffd_lab.methods.fitted import MeanQueries, check_queries, from_prompt
+
+_ROUNDS, _KEYS_PER_CENTROID = 10, 64  # of k-means
+
+
+class _Indexed(Method):
+    """The scan reads all of the index, which is stored beside 16-bit keys and values."""
+
+    def keys_read(self, head: Head, scan: Scan) -> bool:
+        return False
+
+    def stored_bytes(self, head: Head, scan: Scan, kept: np.ndarray) -> float:
+        return 4 * head.k.size + scan.nbytes
+
+
+@dataclass(frozen=True)
+class DoubleSparsity(_Indexed):
+    """The best tokens by a `bits`-bit copy of a few `channels` (a share of D), chosen beforehand.
+
+    Those are where |q|·|k| is largest on average, or |k| alone without `queries`. With `smooth`,
+    each channel's mean is first taken from the keys.
+    """
+
+    budget: float = 0.1
+    channels: float = 0.25
+    bits: int = 4
+    smooth: bool = False
+    sink_tokens: int = 0
+    recent_tokens: int = 0
+    queries: MeanQueries | None = None
+
+    name, shared_scan = "double-sparsity", True
+    gqa = "one set of channels for the group, and tokens by the sum of estimated weights"
+
+    def __post_init__(self) -> None:
+        check_number("budget", self.budget, 0, 1)
+        check_number("channels", self.channels, 0, 1)
+        check_integer("bits", self.bits, 1, 16)
+        check_choice("smooth", self.smooth, (False, True))
+        check_integer("sink_tokens", self.sink_tokens, low=0)
+        check_integer("recent_tokens", self.recent_tokens, low=0)
+        check_queries(self.queries)
+
+    def scan(self, head: Head) -> Scan:
+        sizes = self.queries.of_group(head)[1] if self.queries else 1.0
+        chosen, offsets = from_prompt(head, _heavy_channels, sizes, self.channels, self.smooth)
+        labels = head.summary(_labels, 1, chosen, offsets, self.bits)
+        scores = head.q[:, chosen] @ labels.T * np.sqrt(head.k.shape[1] / len(chosen))
+        nbytes = len(labels) * (len(chosen) * self.bits / 8 + 4)  # with scale and zero
+        return Scan(scores, nbytes, notes=weights_of(scores).sum(axis=0))
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return top(scan.notes, self.budget, first=self.sink_tokens, last=self.recent_tokens)
+
+
+def _heavy_channels(k: np.ndarray, sizes: tuple, share: float, smooth: bool) -> tuple[tuple, tuple]:
+    offsets = k.mean(axis=0) * smooth
+    chosen = np.flatnonzero(top(np.abs(k - offsets).mean(axis=0) * sizes, share))
+    return tuple(chosen.tolist()), tuple(offsets[chosen].tolist())
+
+
+def _labels(k: np.ndarray, v: np.ndarray, chosen: tuple, offsets: tuple, bits: int) -> np.ndarray:
+    return rounded(k[:, 0, chosen] - offsets, bits)
+
+
+@dataclass(frozen=True)
+class PQCache(_Indexed):
+    """The best tokens by product quantization: each of a key's `parts` is one of 2^`bits` means.
+
+    The first `sink_tokens` are kept, and the newest for `recent` of the budget, or at least
+    `recent_tokens`.
+    """
+
+    budget: float = 0.1
+    parts: int = 2
+    bits: int = 6
+    recent: float = 0.5
+    sink_tokens: int = 32
+    recent_tokens: int = 1
+    seed: int = 0
+
+    name, shared_scan = "pqcache", True
+    gqa = "estimated weights are summed over the group"
+
+    def __post_init__(self) -> None:
+        check_number("budget", self.budget, 0, 1)
+        check_number("recent", self.recent, 0, 1)
+        check_integer("parts", self.parts, low=1)
+        check_integer("bits", self.bits, 1, 12)
+        for name in ("sink_tokens", "recent_tokens", "seed"):
+            check_integer(name, getattr(self, name), low=0)
+
+    def scan(self, head: Head) -> Scan:
+        if (dim := head.k.shape[1]) % self.parts:
+            raise ValueError(f"parts must divide the head size {dim}, got {self.parts}")
+        book = from_prompt(head, _Codebook, self.parts, self.bits, self.seed)
+        codes = head.summary(book.encode, 1)
+        tables = head.q.reshape(len(head.q), self.parts, -1).swapaxes(0, 1) @ book.centroids.mT
+        scores = sum(table.take(part, axis=1) for table, part in zip(tables, codes.T, strict=True))
+        nbytes = codes.size * self.bits / 8 + 2 * book.centroids.size
+        # The sink is kept anyway, and would otherwise take all the weight of some heads.
+        rest = scores[:, min(self.sink_tokens, len(codes) - 1) :]
+        weights = np.pad(weights_of(rest).sum(axis=0), (len(codes) - rest.shape[1], 0))
+        return Scan(scores, nbytes, notes=weights)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        window = max(self.recent_tokens, count_of(self.budget * self.recent, len(head.k)))
+        return top(scan.notes, self.budget, first=self.sink_tokens, last=window)
+
+
+class _Codebook:
+    """`centroids` [parts, 2^bits, D / parts], by k-means on a sample of keys [T, D]."""
+
+    def __init__(self, k: np.ndarray, parts: int, bits: int, seed: int) -> None:
+        sample = k[np.random.default_rng(seed).permutation(len(k))[: _KEYS_PER_CENTROID << bits]]
+        pieces = sample.reshape(len(sample), parts, -1).swapaxes(0, 1)
+        self.centroids = pieces[:, : 1 << bits].copy()
+        for _ in range(_ROUNDS):
+            for means, x, codes in zip(self.centroids, pieces, self.encode(sample).T, strict=True):
+                counts = np.bincount(codes, minlength=len(means))[:, None]
+                sums = np.transpose([np.bincount(codes, column, len(means)) for column in x.T])
+                np.divide(sums, counts, out=means, where=counts > 0)
+
+    def encode(self, k: np.ndarray, v: np.ndarray | None = None) -> np.ndarray:
+        """The nearest centroid of each part: [T, ..., D] -> [T, parts]."""
+        pieces = k.reshape(len(k), len(self.centroids), -1).astype(np.float32).swapaxes(0, 1)
+        codes = np.empty(pieces.shape[1::-1], np.intp)
+        for part, (x, means) in enumerate(zip(pieces, self.centroids.astype("f4"), strict=True)):
+            closeness = x @ means.T
+            closeness -= (means**2).sum(axis=1) / 2
+            codes[:, part] = closeness.argmax(axis=1)
+        return codes
+
+
+@dataclass(frozen=True)
+class RaBitQCache(_Indexed):
+    """The fewest tokens that hold mass `p` by the signs of randomly rotated keys, and both ends.
+
+    The ends are the first `sink_tokens`, and the newest that do not yet fill a `page_size`. The
+    mass is that of the tokens between. With `queries`, their mean's part of each score is stored.
+    """
+
+    p: float = 0.95
+    sink_tokens: int = 128
+    page_size: int = 128
+    queries: MeanQueries | None = None
+    seed: int = 0
+
+    name, shared_scan = "rabitq", True
+    gqa = "one mean query for the group, and the union of each head's tokens"
+
+    def __post_init__(self) -> None:
+        check_number("p", self.p, 1e-9, 1)
+        check_integer("sink_tokens", self.sink_tokens, low=0)
+        check_integer("page_size", self.page_size, low=1)
+        check_integer("seed", self.seed, low=0)
+        check_queries(self.queries)
+
+    def scan(self, head: Head) -> Scan:
+        tokens, dim = head.k.shape
+        usual = self.queries.of_group(head)[0] if self.queries else (0.0,) * dim
+        index = head.summary(from_prompt(head, _Signs, usual, self.seed).estimates, 1)
+        scores = np.c_[head.q, np.ones(len(head.q))] @ index.T
+        between = np.s_[:, self.sink_tokens : tokens - tokens % self.page_size]
+        above, count = np.zeros(scores.shape), scores[between].shape[1]
+        if count:
+            above[between] = mass_above(scores[between])
+        numbers = 1 + bool(self.queries)  # for each token, beside its signs; and as many centers
+        return Scan(scores, count * (dim / 8 + 2 * numbers) + 2 * dim * numbers, notes=above)
+
+    def select(self, head: Head, scan: Scan) -> np.ndarray:
+        return union(self.select_by_head(head, scan))
+
+    def select_by_head(self, head: Head, scan: Scan) -> np.ndarray:
+        return scan.notes < self.p
+
+
+class _Signs:
+    def __init__(self, k: np.ndarray, usual_query: tuple[float, ...], seed: int) -> None:
+        self.center, self.query = k.mean(axis=0), np.array(usual_query)
+        self.rotation = np.linalg.qr(np.random.default_rng(seed).normal(size=2 * k.shape[1:]))[0]
+
+    def estimates(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """Each key as its signs give it, then what that misses of the usual query's score."""
+        turned = (k[:, 0] - self.center) @ self.rotation
+        # This length, and not the nearest one, makes the score unbiased over rotations.
+        length = (turned**2).sum(axis=1) / np.abs(turned).sum(axis=1).clip(min=1e-300)
+        keys = self.center + np.copysign(length[:, None], turned) @ self.rotation.T
+        return np.c_[keys, (k[:, 0] - keys) @ self.query]

@@ -1,0 +1,113 @@
+"""The models, texts and lengths of the study. Settings are chosen on TUNE and reported on TEST."""
+
+import argparse
+import datetime
+import difflib
+import inspect
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+
+import ffd_lab as ffd
+from ffd_lab.hf import models
+
+# The name on the hub, its commit, and the lengths.
+MODELS = {
+    "granite": (
+        "ibm-granite/granite-4.0-350m",
+        "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2",
+        (4096, 16384, 32768),
+    ),
+    "smol-1.7b": (
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "31b70e2e869a7173562077fd711b654946d38674",
+        (8192,),
+    ),
+    "smol-135m": (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        (8192,),
+    ),
+}
+TEST, TUNE = ("novel", "code", "haystack"), ("tune-code", "tune-haystack")
+_BOOKS = {"novel": "persuasion", "haystack": "opticks", "tune-haystack": "northanger"}
+_MODULES = {"code": (argparse, datetime), "tune-code": (difflib,)}
+_PAGE = 128
+
+
+@lru_cache(1)
+def loaded(model):
+    return models.load(*MODELS[model][:2], dtype="float32")[0]
+
+
+@cache
+def tokenizer_of(model):
+    return models.load_tokenizer(*MODELS[model][:2])
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    text: str
+    tokens: int
+
+    def __str__(self):
+        return f"{self.model}-{self.text}-{self.tokens}"
+
+    @property
+    def is_haystack(self):
+        return self.text.endswith("haystack")
+
+    def source(self):
+        if self.text in _MODULES:
+            return "\n".join(map(inspect.getsource, _MODULES[self.text]))
+        return (Path(__file__).parent / f"texts/{_BOOKS[self.text]}.txt").read_text("utf-8")
+
+    def questions(self):
+        """A page is left free, for the questions that a trace adds."""
+        options = {"tokens": self.tokens - _PAGE, "samples": min(20, self.tokens // 800)}
+        seed = int(self.text in TEST)
+        return ffd.evals.haystack(tokenizer_of(self.model), self.source(), seed=seed, **options)
+
+    @cache  # noqa: B019  # there are only a few cases
+    def ids(self):
+        if self.is_haystack:
+            first = self.questions()[0]
+            return first.prompt[: first.shared]
+        return tokenizer_of(self.model)(self.source(), verbose=False)["input_ids"][: self.tokens]
+
+    def to_follow(self, steps=64):
+        """The text's end, for KL. The steps' tails are half a page long on average."""
+        ids = self.ids()
+        start = (len(ids) - steps // 2 + _PAGE // 2) // _PAGE * _PAGE - _PAGE // 2 - steps // 2
+        return ffd.evals.Sample(self.text, 0, ids[:start], continuation=ids[start : start + steps])
+
+    def prefill(self, folder):
+        """A plain text's shorter lengths are its beginning, so one file serves them all."""
+        return folder / f"{self if self.is_haystack else f'{self.model}-{self.text}'}.prefill"
+
+    def trace(self, folder):
+        """All layers at four steps: spread over the last page, or each in an answer."""
+        if not (path := folder / f"{self}.safetensors").exists():
+            ids, steps = self._answering() if self.is_haystack else (self.ids(), 4)
+            options = {"steps": steps, "spread": not self.is_haystack, "progress": False}
+            options |= {"tokenizer": tokenizer_of(self.model), "prefill": self.prefill(folder)}
+            ffd.hf.capture(loaded(self.model), ids, **options).save(path)
+        return path
+
+    def _answering(self):
+        """The haystack with questions and their answers, and a step in each answer."""
+        tokenizer, ids, steps = tokenizer_of(self.model), list(self.ids()), []
+        for sample in self.questions()[:4]:
+            start = tokenizer.decode(sample.prompt[sample.shared :]).rpartition("\n")[2]
+            start = start.rpartition(">")[2]
+            ids += tokenizer.encode(f"{start} {' and '.join(sample.references)}.\n")
+            steps.append(len(ids) - 4)
+        return ids[: steps[-1] + 1], steps
+
+
+def cases(model, texts=TEST):
+    """The longest first."""
+    lengths = MODELS[model][2]
+    lengths = lengths if texts == TEST else [max(n for n in lengths if n <= 16384)]
+    return [Case(model, text, tokens) for tokens in reversed(lengths) for text in texts]

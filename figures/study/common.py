@@ -1,0 +1,23 @@
+"""The study's tables in figures/data. Each holds all models, and a stage replaces those of one."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+import ffd_lab as ffd
+
+DATA = Path(__file__).parent.parent / "data"
+
+
+def keep(name, model, table):
+    table = table.assign(model=model).round(6)
+    if "variant" in table:  # the digest of the mean queries differs from machine to machine
+        table["variant"] = [re.sub(r"MeanQueries-\w+", "tune", x) for x in table.variant]
+    path = DATA / f"{name}.csv"
+    others = [ffd.tables.read(path).query("model != @model")] if path.exists() else []
+    ffd.tables.write(pd.concat([*others, table], ignore_index=True), path)
+
+
+def kept(name, model):
+    return ffd.tables.read(DATA / f"{name}.csv").query("model == @model")
