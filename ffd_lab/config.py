@@ -138,7 +138,7 @@ class Config:
         return cls.centered(delta, **(choices | changes))
 
     @classmethod
-    def fast(cls, delta: float = 8.0, **changes: Any) -> Self:
+    def fast(cls, delta: float = 9.0, **changes: Any) -> Self:
         """`lean`, scanning a quarter of the channels, with 8 bits for a kept key and its value.
 
         It keeps the tokens that seem to hold more than exp(-delta) of a head's attention.

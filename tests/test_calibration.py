@@ -10,7 +10,7 @@ from ffd_lab import Config
 from ffd_lab.cli import main
 from ffd_lab.methods import Calibration
 from ffd_lab.reference.explain import relative_error
-from ffd_lab.sweeps import fit, traffic_at
+from ffd_lab.sweeps import fit, one_delta, traffic_at
 from ffd_lab.sweeps.calibration import allocate
 
 VERSION_1 = ROOT / "tests/data/calibration_v1.json"
@@ -45,7 +45,9 @@ def test_a_traffic_budget(example):
 @pytest.mark.parametrize("seed", range(5))
 def test_no_other_allocation_is_better_in_both(seed):
     figures = np.random.default_rng(seed).random((4, 5, 2))
-    error, traffic = figures[range(4), allocate(figures, {"error": 0.4})].mean(axis=0)
+    error, traffic = figures[range(4), allocate(figures[..., [0, 1, 0]], {"error": 0.4})].mean(
+        axis=0
+    )
     assert error <= 0.4
     for choice in product(range(5), repeat=4):
         assert not (figures[range(4), choice].mean(axis=0) < [error, traffic]).all()
@@ -119,3 +121,46 @@ def test_an_edited_file_loses_its_report_and_compares_with_the_original(tmp_path
     assert Calibration.load(edited).info == {}
     table = ffd.sweep(small_trace(), [original, edited])
     assert set(table.method) == {"lean-calibrated:a", "lean-calibrated:b"}
+
+
+def test_a_heads_sensitivity_predicts_the_kl_of_noise_in_its_output():
+    from tiny_models import prompt, tiny, torch
+
+    model, ids = tiny("llama").requires_grad_(False), prompt(200)
+    trace = ffd.hf.capture(model, ids[0], sensitivity=True, progress=False)
+    clean, noise, kls = model(ids).logits[0, 72:].log_softmax(-1), torch.zeros(1, 200, 64), []
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, x: x[0] + noise)
+    for _ in range(8):
+        noise[0, 72:, 16:32] = 0.01 * torch.randn(128, 16)
+        noisy = model(ids).logits[0, 72:].log_softmax(-1)
+        kls.append((clean.exp() * (clean - noisy)).sum(-1).mean().item())
+    predicted = trace.info["sensitivity"]["0"][1] * 16 * 0.01**2
+    assert predicted == pytest.approx(np.mean(kls), rel=0.25)
+
+
+def test_a_head_that_matters_more_gets_a_higher_delta():
+    trace, found = small_trace(1000), []
+    for weights in ([100, 100, 1, 1], [1, 1, 100, 100]):
+        trace.info["sensitivity"] = {"0": weights, "1": weights}
+        found.append(fit(trace, config=Config.lean(), traffic=0.3, progress=False))
+    leads = [np.mean(list(x.delta.values()), axis=0) @ [0.5, 0.5, -0.5, -0.5] for x in found]
+    assert leads[0] > 1 > -1 > leads[1]
+    assert "weighed by their effect" in found[0].report()
+
+
+@pytest.mark.parametrize(("kl", "same"), [(0.1, False), (0.3, True)])
+def test_a_calibration_that_loses_to_one_delta_gives_way_to_it(monkeypatch, kl, same):
+    from tiny_models import tiny
+
+    def tokenizer(text, **_):
+        return {"input_ids": np.random.default_rng(len(text)).integers(2, 100, 300).tolist()}
+
+    compare = one_delta.compare
+    monkeypatch.setattr(
+        one_delta, "compare", lambda *x: compare(*x) | {"kl": kl, "kl_of_one_delta": 0.2}
+    )
+    options = {"config": Config.lean(page_size=16), "steps": 4, "held_out": "bb", "progress": False}
+    found = ffd.calibrate(tiny("llama"), "a", tokenizer=tokenizer, error=0.1, **options)
+    assert (len(np.unique(list(found.delta.values()))) == 1) == same
+    assert 0.08 < found.info["fitted"]["error"] <= 0.1
+    assert ("kl_of_one_delta 0.2" in found.report()) != same

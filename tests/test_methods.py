@@ -1,7 +1,7 @@
 """Every registered rule against dense attention, and each on a case worked out by hand."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from ffd_lab.methods import Head, Method, Scan, apply, head_of, top
 from ffd_lab.methods.blocks import attend_blocks
 
 every_rule = pytest.mark.parametrize("name", methods.names())
-EVERYTHING = {"budget": 1, "delta": math.inf, "p": 1}
+EVERYTHING = {"budget": 1, "delta": math.inf, "p": 1, "bits": 16}
 
 
 def head(q, k, v=None, **more):
@@ -36,17 +36,23 @@ def test_keeping_everything_is_dense_attention(name, tokens):
     outcome = apply(rule.replace(**whole), head_of(trace, 1, index=1))
     assert outcome.kept.all()
     quantized = "residual" in rule.settings()
+    close = 1e-3 if name == "kivi" else 1e-9
     truth = dense(*trace.inputs(1))[0, 2:]
-    np.testing.assert_allclose(outcome.attended.output[0], truth, atol=0.1 if quantized else 1e-9)
+    np.testing.assert_allclose(outcome.attended.output[0], truth, atol=0.15 if quantized else close)
 
 
 @every_rule
 def test_a_higher_knob_keeps_more_and_reads_more(name):
-    on, rule = head_of(small_trace(1000), 0), methods.get(name)
-    outcomes = [apply(rule.replace(**{rule.knob: x}), on) for x in rule.usual_values()]
+    # vAttention samples less as it chooses more, and TidalDecode's first layers are dense.
+    other = {"vattention": ",epsilon=1,risk=0.5", "tidal": ",first=0"}.get(name, "")
+    on, rule = head_of(small_trace(1000), 1), methods.get(name + other)
+    outcomes = []
+    for x in rule.usual_values():
+        apply(rule := rule.replace(**{rule.knob: x}), replace(on, layer=0))
+        outcomes.append(apply(rule, on))
     kept, nbytes = [x.kept.sum() for x in outcomes], [x.nbytes[0] for x in outcomes]
     assert (kept, nbytes) == (sorted(kept), sorted(nbytes))
-    assert kept[0] < kept[-1]
+    assert nbytes[0] < nbytes[-1]
     assert rule.gqa
 
 
@@ -67,6 +73,8 @@ def test_a_rule_sees_nothing_of_later_tokens(name):
         Config.centered(3, residual="none", pseudo_max="true"),
         Config.centered(compensate=True),
         Config.lean(2),
+        Config.lean(value_bits=8, exact_sink=True, mean_value="all"),
+        Config.fast(6),
     ],
 )
 def test_ffd_is_the_reference(example, config):

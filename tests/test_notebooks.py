@@ -60,5 +60,5 @@ def test_the_checker_takes_the_hidden_solution_and_no_other(path):
 def test_copying_the_course_overwrites_nothing(tmp_path):
     (mine := tmp_path / "01_tour.ipynb").write_text("my notes")
     assert main(["notebooks", str(tmp_path)]) == 0
-    assert (mine.read_text(), len(list(tmp_path.iterdir()))) == ("my notes", 8)
+    assert (mine.read_text(), len(list(tmp_path.iterdir()))) == ("my notes", 9)
     assert main(["notebooks", str(mine)]) == 1

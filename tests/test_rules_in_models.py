@@ -36,16 +36,17 @@ def test_captured_history_is_the_stock_models_attention(tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore:the cpu kernel does not support")
 @pytest.mark.parametrize("name", methods.names())
 def test_every_rule_generates_and_each_row_of_a_batch_is_on_its_own(name):
     model, rows = tiny("llama"), [prompt(n, seed=n)[0] for n in (200, 150)]
     rule = methods.get(name)
-    rule = rule.replace(**{rule.knob: {"budget": 0.2, "p": 0.7, "delta": 0}[rule.knob]})
-    sizes = {"page_size": 16, "block_size": 2, "recent_tokens": 4}
+    rule = rule.replace(**{rule.knob: {"budget": 0.2, "p": 0.7, "delta": 0, "bits": 8}[rule.knob]})
+    sizes = {"page_size": 16, "block_size": 2, "recent_tokens": 4, "first": 0, "risk": 0.5}
     rule = rule.replace(**{key: x for key, x in sizes.items() if key in rule.settings()})
     with enable(model, rule) as run:
         together, alone = generate(model, left_padded(*rows), 5), generate(model, rows[1][None], 5)
-    assert 0 < run.kept_fraction < 1
+    assert 0 < run.kept_fraction < 1 or run.traffic < 0.9
     np.testing.assert_allclose(together.logits[:, 1], alone.logits[:, 0], atol=2e-3)
 
 

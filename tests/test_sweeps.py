@@ -19,7 +19,7 @@ from ffd_lab.cli import main
 from ffd_lab.methods import Scan, top
 from ffd_lab.methods.identity import identify
 from ffd_lab.sweeps import summary, traffic_at, unit
-from ffd_lab.sweeps.metrics import LATER_METRICS
+from ffd_lab.sweeps.metrics import LATER_METRICS, NEWEST_METRICS
 from ffd_lab.sweeps.unit import FIGURES
 
 TRACE, DATA = small_trace(), ROOT / "tests/data"
@@ -285,7 +285,7 @@ def test_memory_is_flat_in_layers_and_traces(tmp_path):
     assert peak(6, 4) < 1.1 * peak(2, 1)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_unfinished_sweep_of_each_version_resumes(tmp_path, monkeypatch, recwarn, version):
     (tmp_path / "a.csv.partial").write_bytes((DATA / f"sweep_v{version}.csv.partial").read_bytes())
     trace, ran, run = DATA / "trace_v1_history.safetensors", [], unit.run
@@ -296,6 +296,8 @@ def test_an_unfinished_sweep_of_each_version_resumes(tmp_path, monkeypatch, recw
     expected = sweep(trace, ["h2o:0.5", "lean:1"])
     if version == 1:
         expected.loc[0, list(LATER_METRICS)] = np.nan
+    if version < 3:
+        expected.loc[0, list(NEWEST_METRICS)] = np.nan
     assert_same(table, expected)
 
 

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=length, help="cut the text to this length first")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16")
     add("--history", action="store_true", help="also record accumulated attention, for H2O")
+    add("--sensitivity", action="store_true", help="also how much each head matters, to calibrate")
     add_prefill(parser)
     add("--revision", help="the model's branch or commit")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
 
     options.steps = options.positions or options.steps
     names = ("revision", "layers", "steps", "generate", "max_tokens", "dtype", "history")
-    chosen = given(options, *names, "spread", "lengths", "chat", "prefill")
+    chosen = given(options, *names, "spread", "lengths", "chat", "sensitivity", "prefill")
     trace = hf.capture(options.model, text, **chosen)
     trace.save(options.output)
     print(f"{options.output}: {trace}, {options.output.stat().st_size / 1e6:.1f} MB")

@@ -22,7 +22,9 @@ from ffd_lab.methods import Method
 class Prompts:
     """`read` a sample's prompt, and then borrow its `cache` for one setting after another."""
 
-    def __init__(self, samples: Sequence[Sample], rules: Collection[Method], path: PathLike | None):
+    def __init__(
+        self, samples: Sequence[Sample], rules: Collection[Method], path: PathLike | None
+    ) -> None:
         self._rules, self._path = list(rules), path
         self._needs_history = any(rule.needs_history for rule in rules)
         self._text = None if path is None else self._one_text(samples)

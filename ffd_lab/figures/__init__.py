@@ -1,5 +1,6 @@
 """Figures for papers, in a venue's style. Each call returns its figure. See docs/figures.md."""
 
+from ffd_lab.figures import paper
 from ffd_lab.figures.comparisons import curves, error_traffic
 from ffd_lab.figures.gallery import (
     ablations,
@@ -27,6 +28,7 @@ __all__ = [
     "kept_by_head",
     "method",
     "needles",
+    "paper",
     "pseudo_max_gap",
     "results",
     "roofline",

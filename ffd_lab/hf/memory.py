@@ -16,27 +16,31 @@ _MOST_SUMMARIES = 16  # a rule that makes a new function at every step must not 
 
 
 class HeadCopy:
-    """A KV head in float64 with one rule's summaries of it, so that a step adds only its token."""
+    """A KV head in float64 with rules' summaries of it, so that a step adds only its token."""
 
-    def __init__(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        self._rows, self._rule = [Rows(float64(x[:0])) for x in (k, v)], ""
-        self._summaries: dict[Any, Rows] = {}
+    def __init__(self) -> None:
+        self._rows: list[Rows] = []
+        self.summaries: dict[Any, Rows] = {}
 
-    def arrays(self, k: torch.Tensor, v: torch.Tensor) -> list[np.ndarray]:
-        """k and v [T, D], which begin with what it has been given before."""
+    def extend(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        """To k and v [T, D], which begin with what it has been given before."""
+        if len(self.summaries) > _MOST_SUMMARIES:
+            self.summaries.clear()
+        self._rows = self._rows or [Rows(np.empty((0, x.shape[1]))) for x in (k, v)]
         for rows, x in zip(self._rows, (k, v), strict=True):
             rows.append(float64(x[rows.count :]))
-        return [rows.first(len(k)) for rows in self._rows]
 
-    def summaries(self, rule: str) -> dict[Any, Rows]:
-        if rule != self._rule or len(self._summaries) > _MOST_SUMMARIES:
-            self._rule, self._summaries = rule, {}
-        return self._summaries
+    @property
+    def tokens(self) -> int:
+        return self._rows[0].count if self._rows else 0
+
+    def arrays(self, tokens: int) -> list[np.ndarray]:
+        return [rows.first(tokens) for rows in self._rows]
 
     def crop(self, tokens: int) -> None:
         for rows in self._rows:
             rows.crop(tokens)
-        for (_, size, _), rows in self._summaries.items():
+        for (_, size, _), rows in self.summaries.items():
             rows.crop(tokens // size)
 
 
@@ -86,7 +90,7 @@ class MemoryLayer(DynamicLayer):
         self.keys, self.values = (room[:, :, :stop] for room in self._room)
         return self.keys, self.values
 
-    def copies(self) -> dict[tuple[int, int], "HeadCopy"]:
+    def copies(self) -> dict[tuple[int, int], HeadCopy]:
         """They are kept for the next step, unless memory is short."""
         found = self._copies if self._is_in_room() else {}
         self._copies = {} if memory_is_short() else found

@@ -1,6 +1,7 @@
 """Record a trace from a model's own attention calls."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab._files import PathLike
 from ffd_lab.hf import hooks, models, prefills
+from ffd_lab.hf import sensitivity as sensitivities
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
 from ffd_lab.traces.steps import step_positions
@@ -33,6 +35,7 @@ def capture(
     max_tokens: int | None = None,
     dtype: str = "float16",
     history: bool = False,
+    sensitivity: bool = False,
     prefill: PathLike | None = None,
     progress: bool = True,
 ) -> traces.Trace:
@@ -52,10 +55,12 @@ def capture(
         max_tokens: Cut the text to this many tokens first.
         dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".
         history: Also record the attention that each token had received by each step, for H2O.
+        sensitivity: Also measure how much each head matters to the predictions, for `sweeps.fit`.
         prefill: A file for the text's keys and values. Once it is there, the model reads only from
             the first step on. `evals.run` takes the same file.
     """
-    for name, flag in (("history", history), ("spread", spread), ("chat", chat)):
+    flags = {"history": history, "spread": spread, "chat": chat, "sensitivity": sensitivity}
+    for name, flag in flags.items():
         check_choice(name, flag, (False, True))
     if history and prefill is not None:
         raise ValueError("history takes the attention of every token, which a prefill lacks")
@@ -71,17 +76,22 @@ def capture(
         layers = check_integers("layers", layers, 0, last_layer)
     positions = step_positions(length, steps, spread, lengths)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
-    cache = None
+    cache, last_part = None, max(0, len(ids) - sensitivities.TOKENS) if sensitivity else None
     if prefill is not None:
-        cache = prefills.cache_of(model, ids, prefill, min(positions[0], len(ids) - 1), progress)
+        count = min(positions[0], len(ids) - 1 if last_part is None else last_part)
+        cache = prefills.cache_of(model, ids, prefill, count, progress)
         recorder.start = cache.get_seq_length()
-    _run(model, ids, cache, recorder, progress)
+    before = _run(model, ids, cache, recorder, progress, last_part)
     if missing := sorted(set(layers or ()) - set(recorder.k)):
         raise ValueError(f"layers {missing} have no softmax attention to record")
     if not recorder.k:
         raise ValueError("no layer attends to the whole text: all have a sliding window, or none")
     settings = {"generated_tokens": generate, "max_tokens": max_tokens, "dtype": dtype}
     settings |= {name: True for name, used in (("chat", chat), ("spread", spread)) if used}
+    info = {"source": "model", **models.describe(model), "settings": settings}
+    if sensitivity:
+        found = sensitivities.measure(model, ids[last_part:][: sensitivities.TOKENS], before)
+        info["sensitivity"] = {str(layer): found[layer] for layer in recorder.k}
     return traces.from_arrays(
         {layer: torch.stack(queries) for layer, queries in recorder.q.items()},
         recorder.k,
@@ -91,7 +101,7 @@ def capture(
         tokens=None if tokenizer is None else token_texts(tokenizer, ids),
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
-        info={"source": "model", **models.describe(model), "settings": settings},
+        info=info,
     )
 
 
@@ -173,8 +183,14 @@ def _check_sees_all(call: hooks.Call, row: int, seen: int, all_keys: bool) -> No
 
 
 @torch.inference_mode()
-def _run(model: Any, ids: list[int], cache: Any, recorder: _Recorder, progress: bool) -> None:
-    """Feed what `cache` lacks of `ids`, which gains the generated tokens."""
+def _run(
+    model: Any, ids: list[int], cache: Any, recorder: _Recorder, progress: bool, copy_at: int | None
+) -> Any:
+    """Feed what `cache` lacks of `ids`, which gains the generated tokens.
+
+    Returns the cache as it was after `copy_at` tokens, in a copy that gradients may pass through.
+    """
+    copy = None
     chunk = _chunk(model, len(ids), recorder.length)
     bar = tqdm(
         total=recorder.length - recorder.start, desc="capture", unit="token", disable=not progress
@@ -183,6 +199,11 @@ def _run(model: Any, ids: list[int], cache: Any, recorder: _Recorder, progress: 
     try:
         while recorder.start < recorder.length:
             piece = ids[recorder.start : recorder.start + chunk]
+            if recorder.start == copy_at:
+                with torch.inference_mode(False):
+                    copy = deepcopy(cache)
+            elif copy_at and recorder.start < copy_at:
+                piece = piece[: copy_at - recorder.start]
             logits, cache = models.feed(model, torch.tensor([piece]), cache)
             recorder.start += len(piece)
             bar.update(len(piece))
@@ -191,6 +212,7 @@ def _run(model: Any, ids: list[int], cache: Any, recorder: _Recorder, progress: 
     finally:
         bar.close()
         detach()
+    return copy
 
 
 def _chunk(model: Any, prompt: int, length: int) -> int:

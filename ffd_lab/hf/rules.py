@@ -16,7 +16,6 @@ from ffd_lab.methods import Head, Method
 from ffd_lab.methods.blocks import weights_of
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.running import reads_of, run
-from ffd_lab.methods.spelling import spell
 from ffd_lab.reference.reads import total
 
 
@@ -25,7 +24,7 @@ class RuleAttention(SparseAttention):
         super().__init__(layers, longest)
         self.method, self.needs_history = method, method.needs_history
         self._watch: Watch | None = Watch(method)
-        self._steps, self._family = 0, spell(method.name, settings=method.variant())
+        self._steps = 0
 
     def begin(self, call: Call, past: int, prompt: int, real: torch.Tensor | None) -> Any:
         k, v, history = call.k[:, :, : past + prompt], call.v[:, :, : past + prompt], None
@@ -51,17 +50,20 @@ class RuleAttention(SparseAttention):
         for b, h in np.ndindex(batch, kv_heads):
             tokens: Any = np.s_[:seen] if shown[b].all() else np.flatnonzero(shown[b])
             so_far = None if history is None else history[b, h, tokens]
-            k, v = call.k[b, h, tokens], call.v[b, h, tokens]
-            copy = HeadCopy(k, v)
-            if shown[b].all():  # with padding, a copy could not follow a crop
-                copy = copies.setdefault((b, h), copy)
-            place = call.layer, h, kv_heads, copy.summaries(self._family)
-            head = Head(groups[b, h], *copy.arrays(k, v), so_far, *place, state=states[b])
+            if shown[b].all():
+                copy, count = copies.setdefault((b, h), HeadCopy()), seen
+                if copy.tokens < seen:
+                    copy.extend(call.k[b, h], call.v[b, h])
+            else:  # with padding, a copy could not follow a crop
+                copy, count = HeadCopy(), len(tokens)
+                copy.extend(call.k[b, h, tokens], call.v[b, h, tokens])
+            place = call.layer, h, kv_heads, copy.summaries
+            head = Head(groups[b, h], *copy.arrays(count), so_far, *place, state=states[b])
             outcome = run(self.method, head)
             output[b, h] = outcome.attended.output[0]
             reads.append(reads_of(self.method, head, outcome))
             if history is not None:
-                read = outcome.kept[0].repeat(outcome.scan.block_size)[: len(k)]
+                read = outcome.kept[0].repeat(outcome.scan.block_size)[:count]
                 gained = weights_of(np.where(read, head.exact, -np.inf)).sum(axis=0)
                 gained[~read & self.method.evicts] = -np.inf
                 history[b, h, tokens] += gained

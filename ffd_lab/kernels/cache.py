@@ -16,7 +16,7 @@ from ffd_lab.reference.selection import exact_keys
 
 
 class KVCache:
-    """Keys as few-bit codes and residuals, and values in 8 bits or as they came, for a batch of sequences.
+    """Keys as few-bit codes and residuals, and their values, for a batch of sequences.
 
     The first `append` fixes B, Hkv, D, the dtype and the device. float64 is stored as float32.
     `backend` is "reference", "cpu", "triton", or "auto": Triton for CUDA tensors, else the CPU.

@@ -98,7 +98,7 @@ def weights_of(scores: np.ndarray) -> np.ndarray:
 def attend_kept(
     fetch: Callable[[Any], tuple[np.ndarray, np.ndarray]], tokens: int, kept: np.ndarray, size: int
 ) -> Part:
-    """`attend_blocks` of what `fetch` gives for some tokens. If few are kept, it gets only those."""
+    """`attend_blocks` of the scores and values that `fetch` gives for a slice or for indices."""
     used = kept.any(axis=0)
     if used.mean() > _FEW:
         return attend_blocks(*fetch(slice(None)), kept, size)

@@ -100,6 +100,7 @@ class Calibration(FFD):
     def report(self) -> str:
         """What was reached, in words."""
         lines = [", ".join([self.name, *assignments(self.variant())])]
+        lines += [f"  heads: {self.info['heads']}"] if "heads" in self.info else []
         for text in ("fitted", "held_out"):
             if reached := self._facts().get(text):
                 figures = ", ".join(f"{name} {x:.4g}" for name, x in reached.items())

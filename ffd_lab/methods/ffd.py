@@ -114,10 +114,8 @@ class FFD(Method):
     def _refined(self, head: Head, tokens: Any) -> np.ndarray:
         """The scores [G, n] with which tokens are attended: all of them, or rising indices."""
         config, every = self._config, isinstance(tokens, slice)
-        sealed, tokens = (
-            len(head.k) - len(head.k) % config.page_size,
-            np.arange(len(head.k))[tokens],
-        )
+        sealed = len(head.k) - len(head.k) % config.page_size
+        tokens = np.arange(len(head.k)) if every else tokens
         sink, tail = np.searchsorted(tokens, [min(exact_keys(config), sealed), sealed])
         stored = self._keys(head).refined(head.q, None if every else tokens[:tail])
         stored[:, :sink] = head.q @ head.k[tokens[:sink]].T
@@ -127,11 +125,11 @@ class FFD(Method):
         return self._refined(head, tokens), values_of(head, self._config, tokens)
 
     def _pseudo_max(self, head: Head, scan: np.ndarray, tail: np.ndarray) -> np.ndarray:
-        config, sealed = self._config, np.arange(scan.shape[1])
+        config, sealed = self._config, scan.shape[1]
         # Only the tokens that the reference looks at are refined.
-        first = max(config.page_size, config.sink_tokens)
-        ends = sealed[(sealed < first) | (sealed >= len(sealed) - config.page_size)]
-        refined = self._refined(head, sealed if config.pseudo_max == "true" else ends)
+        reach = {"true": sealed, "sampled": 0}.get(config.pseudo_max, config.page_size)
+        first = min(sealed, max(reach, config.sink_tokens))
+        refined = self._refined(head, np.r_[:first, max(first, sealed - reach) : sealed])
         return reference.pseudo_max(reference.Scores(scan, refined, tail), config)
 
     def _own_keys(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -182,7 +180,7 @@ def _compensation(scan: np.ndarray, means: np.ndarray, kept: np.ndarray, size: i
     if not pages:
         return Part(np.zeros((count, heads, means.shape[1])), np.full((count, heads), -np.inf))
     peak = scan.max(axis=-1, keepdims=True)
-    weights = block_sum(np.exp(scan - peak), size).reshape(heads, pages, -1)
+    weights = block_sum(np.exp(shifted := scan - peak, out=shifted), size).reshape(heads, pages, -1)
     skipped = (~kept[:, : sealed // size]).astype(np.float64).reshape(count, pages, -1)
     by_page = (skipped.swapaxes(0, 1) @ weights.transpose(1, 2, 0)).transpose(1, 2, 0)
     total = by_page.sum(axis=-1)

@@ -103,13 +103,12 @@ class PQCache(_Indexed):
         if (dim := head.k.shape[1]) % self.parts:
             raise ValueError(f"parts must divide the head size {dim}, got {self.parts}")
         book = from_prompt(head, _Codebook, self.parts, self.bits, self.seed)
-        codes = head.summary(book.encode, 1)
-        tables = head.q.reshape(len(head.q), self.parts, -1).swapaxes(0, 1) @ book.centroids.mT
-        scores = sum(table.take(part, axis=1) for table, part in zip(tables, codes.T, strict=True))
-        nbytes = codes.size * self.bits / 8 + 2 * book.centroids.size
+        # A kernel would look each part's score up in a table. These are the same numbers.
+        scores, tokens = head.q @ head.summary(book.nearest, 1).T, len(head.k)
+        nbytes = tokens * self.parts * self.bits / 8 + 2 * book.centroids.size
         # The sink is kept anyway, and would otherwise take all the weight of some heads.
-        rest = scores[:, min(self.sink_tokens, len(codes) - 1) :]
-        weights = np.pad(weights_of(rest).sum(axis=0), (len(codes) - rest.shape[1], 0))
+        rest = scores[:, min(self.sink_tokens, tokens - 1) :]
+        weights = np.pad(weights_of(rest).sum(axis=0), (tokens - rest.shape[1], 0))
         return Scan(scores, nbytes, notes=weights)
 
     def select(self, head: Head, scan: Scan) -> np.ndarray:
@@ -130,8 +129,12 @@ class _Codebook:
                 sums = np.transpose([np.bincount(codes, column, len(means)) for column in x.T])
                 np.divide(sums, counts, out=means, where=counts > 0)
 
-    def encode(self, k: np.ndarray, v: np.ndarray | None = None) -> np.ndarray:
-        """The nearest centroid of each part: [T, ..., D] -> [T, parts]."""
+    def nearest(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """The keys as their codes give them: [T, 1, D] -> [T, D]."""
+        return self.centroids[range(len(self.centroids)), self.encode(k[:, 0])].reshape(len(k), -1)
+
+    def encode(self, k: np.ndarray) -> np.ndarray:
+        """The nearest centroid of each part: [T, D] -> [T, parts]."""
         pieces = k.reshape(len(k), len(self.centroids), -1).astype(np.float32).swapaxes(0, 1)
         codes = np.empty(pieces.shape[1::-1], np.intp)
         for part, (x, means) in enumerate(zip(pieces, self.centroids.astype("f4"), strict=True)):

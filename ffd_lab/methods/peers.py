@@ -213,8 +213,9 @@ class SparQTuned(SparQ):
 class Twilight(Method):
     """Of Quest's `candidates`, the fewest tokens that hold mass `p` by their `bits`-bit keys.
 
-    With candidates=1 there is no Quest stage, and its bytes are saved. With `smooth`, each channel's
-    mean is taken from the keys before they are rounded. The first `dense_layers` attend everything.
+    With candidates=1 there is no Quest stage, and its bytes are saved. With `smooth`, each
+    channel's mean is taken from the keys before they are rounded. The first `dense_layers` skip
+    nothing.
     """
 
     p: float = 0.95

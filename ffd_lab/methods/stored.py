@@ -49,8 +49,13 @@ class WholeKeys(NamedTuple):
             return np.empty((len(q), 0))
         center, step = self.pages["center"], self.pages["step"]
         read = scanned_channels(q, step, self.config)[0]
-        levels = self.pages["codes"][:, read] - middle_code(self.config.bits)
-        return _by_token((q[:, read] * step[..., read]) @ levels + q @ center.mT)
+        folded, codes = q[:, read] * step[..., read], self.pages["codes"][:, read]
+        scores = np.empty((*folded.shape[:2], self.config.page_size))
+        for start in range(0, len(codes), 4 * _PAGES_AT_ONCE):
+            part = slice(start, start + 4 * _PAGES_AT_ONCE)
+            np.matmul(folded[part], codes[part].astype(np.float64), out=scores[part])
+        scores += q @ center.mT - middle_code(self.config.bits) * folded.sum(-1, keepdims=True)
+        return _by_token(scores)
 
     def refined(self, q: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
         keys, center = self.pages["keys"], self.pages["center"]
@@ -58,7 +63,9 @@ class WholeKeys(NamedTuple):
         if tokens is None:
             return _by_token((q * unit) @ keys.astype(np.float64).mT + q @ center.mT)
         page, slot = np.divmod(tokens, self.config.page_size)
-        return q @ (center[page, 0] + unit[page, 0] * keys[page, slot]).T
+        chosen = unit[:, 0].take(page, axis=0)
+        chosen *= keys[page, slot]
+        return q @ chosen.T + (q @ center[:, 0].T).take(page, axis=1)
 
 
 def keys_of(head: Head, config: Config) -> Keys:
@@ -72,14 +79,16 @@ def values_of(head: Head, config: Config, tokens: Any) -> np.ndarray:
     if config.value_bits == 16:
         return head.v[tokens]
     stored = head.summary(_rounded_values, 1)
-    return stored["values"][tokens] * stored["unit"][tokens]
+    values = stored["values"][tokens].astype(np.float64)
+    values *= stored["unit"][tokens]
+    return values
 
 
 def mean_values(head: Head, config: Config) -> np.ndarray:
-    """What stands in for a skipped value, in each page: [pages, D]."""
+    """What stands in for a skipped value: [pages, D], or one row for all pages."""
     means = head.summary(_page_means, config.page_size, storage(config))
     if config.mean_value == "all" and len(means):
-        return np.broadcast_to(means.mean(axis=0), means.shape)
+        return means.mean(axis=0, keepdims=True)
     return means
 
 

@@ -1,7 +1,7 @@
 """Pictures. Each function draws on the `Axes` that it is given, and changes no global setting."""
 
 from ffd_lab.plots.accuracy import needle_grid, task_scores, token_probabilities
-from ffd_lab.plots.attention import attention_weights, block_scores
+from ffd_lab.plots.attention import attention_weights, block_scores, selection_cuts
 from ffd_lab.plots.kernel import memory_map, split_scores
 from ffd_lab.plots.lines import curves, fronts
 from ffd_lab.plots.quantization import channel_levels, scan_against_exact, scan_error
@@ -26,6 +26,7 @@ __all__ = [
     "roofline",
     "scan_against_exact",
     "scan_error",
+    "selection_cuts",
     "speedup",
     "speedup_by_kept",
     "split_scores",

@@ -15,6 +15,7 @@ from ffd_lab.plots.style import (
     INK,
     ORANGE,
     PALE,
+    PINK,
     SKY,
     VERMILION,
     label_axes,
@@ -40,6 +41,27 @@ def attention_weights(ax: Axes, explanation: BesideDense, head: int, *, sequence
     ax.vlines(position, 0, weights, color=BLUE, linewidth=1.5)
     ax.set_ylim(bottom=0)
     label_axes(ax, "token position", "attention weight")
+
+
+def selection_cuts(
+    ax: Axes, weights: np.ndarray, *, budget: float = 0.05, p: float = 0.95, delta: float = 5.0
+) -> None:
+    """One head's weights [T] from the largest down, and where top-k, top-p and top-δ cut them."""
+    falling = np.sort(weights)[::-1]
+    mass, ranks = falling.cumsum(), np.arange(1, len(falling) + 1)
+    counts = {
+        f"top-k, {budget:.0%}": max(1, round(budget * len(falling))),
+        f"top-p, {p:g}": 1 + int(mass[:-1].searchsorted(p)),
+        f"top-δ, {delta:g}": np.count_nonzero(falling >= falling[0] * np.exp(-delta)),
+    }
+    ax.loglog(ranks, falling, color=INK)
+    looks = zip((PINK, BLUE, ORANGE), (":", "--", "-"), strict=True)
+    for (name, count), (color, line) in zip(counts.items(), looks, strict=True):
+        words = f"{name}: {count:,} kept, {mass[count - 1]:.1%} of the weight"
+        ax.axvline(count, color=color, linestyle=line, label=words)
+    ax.set_ylim(1e-9, 2)
+    ax.legend(loc="lower left", fontsize="x-small", frameon=True, framealpha=0.9, edgecolor="none")
+    label_axes(ax, "tokens, from the strongest", "attention weight")
 
 
 def block_scores(

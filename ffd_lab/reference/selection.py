@@ -113,9 +113,10 @@ def block_scores(token_scores: np.ndarray, block_size: int) -> np.ndarray:
 
 def always_kept(blocks: int, config: Config) -> np.ndarray:
     """The blocks that are read whatever they score: bool [blocks]."""
-    start = np.arange(blocks) * config.block_size
-    in_last_page = start >= blocks * config.block_size - config.page_size
-    return (start < config.sink_tokens) | (in_last_page & config.keep_last_page)
+    kept = np.zeros(blocks, bool)
+    kept[-config.page_size // config.block_size :] = config.keep_last_page
+    kept[: -(-config.sink_tokens // config.block_size)] = True
+    return kept
 
 
 def select(scores: Scores, threshold: np.ndarray, config: Config) -> np.ndarray:

@@ -10,9 +10,9 @@ import ffd_lab
 from ffd_lab._checks import check_integer, check_number
 from ffd_lab._workers import check_workers, completed
 from ffd_lab.config import Config, check_config
-from ffd_lab.methods import Calibration
+from ffd_lab.methods import Calibration, weights_of
 from ffd_lab.methods.recorded import Recording
-from ffd_lab.sweeps import unit
+from ffd_lab.sweeps import one_delta, unit
 from ffd_lab.sweeps.inputs import Source, sources
 from ffd_lab.sweeps.metrics import METRICS
 from ffd_lab.sweeps.points import summary
@@ -41,6 +41,8 @@ def calibrate(
     progress: bool = True,
 ) -> Calibration:
     """Run a model on `text`, fit δ there, and report what that reaches on text it has not seen.
+
+    If one δ for all heads has a lower KL there at the same traffic, the result is that one δ.
 
     Args:
         model: A name on the hub, a folder, or a loaded model (then pass its `tokenizer`).
@@ -77,14 +79,21 @@ def calibrate(
             f"and one has {shortest}"
         )
 
-    def record(ids: list[int]) -> Trace:
+    def record(ids: list[int], fitting: bool = False) -> Trace:
         late = np.linspace(len(ids), len(ids) * 3 // 4, steps).astype(int)
         positions = [max(0, x) for x in with_even_tails(late.tolist())]
-        return hf.capture(model, ids, steps=positions, progress=progress)
+        return hf.capture(model, ids, steps=positions, sensitivity=fitting, progress=progress)
 
     options: dict[str, Any] = {"jobs": jobs, "progress": progress}
-    fitted = fit(record(both[0]), config=config, error=error, traffic=traffic, **options)
-    return _with_report(fitted, "held_out", record(both[1]), options)
+    trace = record(both[0], fitting=True)
+    found = fit(trace, config=config, error=error, traffic=traffic, **options)
+    kl = one_delta.compare(model, tokenizer, both[1], found)
+    if kl["kl"] > kl["kl_of_one_delta"]:
+        found = _with_report(
+            one_delta.in_place_of(found, trace, **options), "fitted", trace, options
+        )
+        kl = {}
+    return _with_report(found, "held_out", record(both[1]), options, **kl)
 
 
 def fit(
@@ -98,7 +107,10 @@ def fit(
     client: Any = None,
     progress: bool = True,
 ) -> Calibration:
-    """`calibrate` on traces of one model that are already recorded. It needs no torch."""
+    """`calibrate` on traces of one model that are already recorded. It needs no torch.
+
+    Capture them with `sensitivity=True`, or all heads count alike, which can raise the KL.
+    """
     config, target = _checked(config, error, traffic)
     check_workers(jobs, client)
     inputs, others = sources(traces), [] if held_out is None else sources(held_out)
@@ -106,7 +118,8 @@ def fit(
     if others and _contents(inputs) & _contents(others):
         raise ValueError("a held-out trace is also among those to fit on, so would check nothing")
     options: dict[str, Any] = {"jobs": jobs, "client": client, "progress": progress}
-    candidates, figures = _measure(inputs, config, **options)
+    weights = _sensitivity(inputs)
+    candidates, figures = _measure(inputs, config, weights, **options)
     choice = iter(allocate(np.concatenate(list(figures.values())), target))
     delta = {
         layer: np.concatenate([candidates[next(choice)] for _ in of_layer]).tolist()
@@ -114,6 +127,7 @@ def fit(
     }
     origin = {name: inputs[0].trace.info.get(name) for name in ("model", "revision")}
     info = {**origin, "ffd_lab": ffd_lab.__version__, "target": target}
+    info["heads"] = "weighed by their effect on the model" if weights else "counted alike"
     found = Calibration(config=config, delta=delta, info=info)
     for name, used in (("fitted", inputs), ("held_out", others)):
         if used:
@@ -122,21 +136,22 @@ def fit(
 
 
 def allocate(figures: np.ndarray, target: Mapping[str, float]) -> np.ndarray:
-    """A candidate for each KV head, from its error and traffic [KV heads, candidates, 2].
+    """A candidate for each KV head, from its error, traffic and harm [KV heads, candidates, 3].
 
-    Every head takes the candidate with the least traffic + λ·error, for the λ that just meets the
-    target. No other choice then has both less error and less traffic in total.
+    Every head takes the candidate with the least traffic + λ·harm, for the λ that just meets the
+    target. No other choice then has both less harm and less traffic in total.
     """
     ((name, goal),) = target.items()
     axis, heads = ("error", "traffic").index(name), np.arange(len(figures))
+    helps, other = np.moveaxis(figures[..., [1, -1] if axis else [-1, 1]], -1, 0)
 
-    def choice(log_weight: float) -> np.ndarray:  # the weight is on the figure that has a target
-        return (np.exp(log_weight) * figures[..., axis] + figures[..., 1 - axis]).argmin(axis=1)
+    def choice(log_weight: float) -> np.ndarray:  # the weight is on what brings the target nearer
+        return (np.exp(log_weight) * helps + other).argmin(axis=1)
 
     def reached(log_weight: float) -> float:
         return figures[heads, choice(log_weight), axis].mean()
 
-    low, high = -20.0, 20.0
+    low, high = -40.0, 40.0
     if reached(high) > goal:
         raise ValueError(
             f"{name}={goal:g} is out of reach: this config's least is {reached(high):.3g}"
@@ -147,10 +162,21 @@ def allocate(figures: np.ndarray, target: Mapping[str, float]) -> np.ndarray:
     return choice(high)
 
 
+def _sensitivity(inputs: list[Source]) -> dict[int, np.ndarray]:
+    """By layer [Hq], from those traces that have it."""
+    found = [x.trace.info["sensitivity"] for x in inputs if "sensitivity" in x.trace.info]
+    return {n: np.mean([x[str(n)] for x in found], axis=0) for n in inputs[0].layers if found}
+
+
 def _measure(
-    inputs: list[Source], config: Config, jobs: int | None, client: Any, progress: bool
+    inputs: list[Source],
+    config: Config,
+    weights: dict[int, np.ndarray],
+    jobs: int | None,
+    client: Any,
+    progress: bool,
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """Candidates [n, G], and by layer their mean error and traffic [Hkv, n, 2]."""
+    """Candidates [n, G], and by layer their mean error, traffic and harm [Hkv, n, 3]."""
     first = inputs[0]
     q, k, _, _ = first.trace.layer(first.layers[0])
     group = q.shape[1] // len(k)
@@ -161,7 +187,7 @@ def _measure(
         for i, source in enumerate(inputs):
             for layer in source.layers:
                 recording = Recording.of(source.trace, layer, source.steps, history=False)
-                yield (i, layer), (recording, config, candidates)
+                yield (i, layer), (recording, config, candidates, weights.get(layer))
             source.trace.release()
 
     count = len(inputs) * len(first.layers)
@@ -173,8 +199,13 @@ def _measure(
     return candidates, layers
 
 
-def _measure_layer(recording: Recording, config: Config, candidates: np.ndarray) -> np.ndarray:
-    """Error and traffic, summed over the steps: [Hkv, n, 2]."""
+def _measure_layer(
+    recording: Recording, config: Config, candidates: np.ndarray, weights: np.ndarray | None
+) -> np.ndarray:
+    """Error, traffic and harm, summed over the steps: [Hkv, n, 3].
+
+    The harm is the KL that the heads' `weights` [Hq] predict, or without them just the error.
+    """
     kv_heads, (count, group) = len(recording.arrays.k), candidates.shape
     rules = [
         Calibration(config=config, delta={recording.layer: each.tolist() * kv_heads})
@@ -183,16 +214,28 @@ def _measure_layer(recording: Recording, config: Config, candidates: np.ndarray)
     found, failures = unit.measure(recording, rules, list(range(kv_heads * group)))
     if any(failures):
         raise ValueError(f"layer {recording.layer}: {next(filter(None, failures))}")
-    both = found[..., [METRICS.index("error"), METRICS.index("traffic")]]
-    return both.reshape(count, kv_heads, group, -1, 2).mean(axis=2).sum(axis=2).swapaxes(0, 1)
+    error, traffic = (found[..., METRICS.index(name)] for name in ("error", "traffic"))
+    harm = error if weights is None else weights[:, None] * (error * _output_sizes(recording)) ** 2
+    figures = np.stack([error, traffic, harm], axis=-1).reshape(count, kv_heads, group, -1, 3)
+    return figures.mean(axis=2).sum(axis=2).swapaxes(0, 1)
+
+
+def _output_sizes(recording: Recording) -> np.ndarray:
+    """The lengths of dense attention's outputs, which errors are shares of: [Hq, steps]."""
+    (steps, heads, _), kv_heads = recording.arrays.q.shape, len(recording.arrays.k)
+    sizes = np.empty((kv_heads, heads // kv_heads, steps))
+    for index in range(kv_heads):
+        for step, head in recording.heads(index):
+            sizes[index, :, step] = np.linalg.norm(weights_of(head.exact) @ head.v, axis=-1)
+    return sizes.reshape(heads, steps)
 
 
 def _with_report(
-    found: Calibration, name: str, traces: Any, options: dict[str, Any]
+    found: Calibration, name: str, traces: Any, options: dict[str, Any], **more: float
 ) -> Calibration:
     table = sweep(traces, found, **options)
     row = summary(table.assign(tokens=table.tokens.max())).iloc[0]
-    reached = {figure: row[figure].item() for figure in _REPORTED}
+    reached = {figure: row[figure].item() for figure in _REPORTED} | more
     return Calibration(config=found.config, delta=found.delta, info={**found.info, name: reached})
 
 

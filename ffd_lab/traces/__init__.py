@@ -7,11 +7,27 @@ from ffd_lab.traces.generator import synthetic
 from ffd_lab.traces.trace import Layer, Trace, from_arrays, load
 from ffd_lab.traces.trace import check_trace as check_trace
 
-__all__ = ["Layer", "Trace", "example", "from_arrays", "from_file", "load", "synthetic"]
+__all__ = [
+    "Layer",
+    "Trace",
+    "example",
+    "from_arrays",
+    "from_file",
+    "load",
+    "long_example",
+    "synthetic",
+]
 
 
 def example() -> Trace:
     """The bundled trace: SmolLM2-135M-Instruct recalls a password from 3,000 tokens earlier."""
     trace = load(Path(__file__).parent / "data" / "example.safetensors")
     trace._code = "ffd.traces.example()"
+    return trace
+
+
+def long_example() -> Trace:
+    """One KV head of granite-4.0-350m at 32K tokens, as it recalls a number planted in a book."""
+    trace = load(Path(__file__).parent / "data" / "long_example.safetensors")
+    trace._code = "ffd.traces.long_example()"
     return trace

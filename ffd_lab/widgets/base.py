@@ -23,7 +23,7 @@ from ffd_lab.widgets.parts import button, html_text, row
 PIXELS_PER_INCH = 96  # CSS pixels
 _SHARPNESS = 1.5  # image pixels for each of those
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_STORED = ("ffd.traces.load(", "ffd.traces.example(")
+_STORED = ("ffd.traces.load(", "ffd.traces.example(", "ffd.traces.long_example(")
 
 
 class Explorer(ipywidgets.VBox):

@@ -1,6 +1,5 @@
 """The study's tables in figures/data. Each holds all models, and a stage replaces those of one."""
 
-import re
 from pathlib import Path
 
 import pandas as pd
@@ -12,8 +11,8 @@ DATA = Path(__file__).parent.parent / "data"
 
 def keep(name, model, table):
     table = table.assign(model=model).round(6)
-    if "variant" in table:  # the digest of the mean queries differs from machine to machine
-        table["variant"] = [re.sub(r"MeanQueries-\w+", "tune", x) for x in table.variant]
+    # The digest of the mean queries differs from machine to machine.
+    table = table.replace(r"MeanQueries-\w+", "tune", regex=True)
     path = DATA / f"{name}.csv"
     others = [ffd.tables.read(path).query("model != @model")] if path.exists() else []
     ffd.tables.write(pd.concat([*others, table], ignore_index=True), path)

@@ -47,7 +47,10 @@ FORMS = {
     "pqcache": [
         "pqcache",
         *(f"pqcache,{x},recent=0,{ENDS}" for x in CODEBOOKS),
-        f"pqcache,parts=8,bits=6,recent=0.2,{ENDS}",
+        *(
+            f"pqcache,parts={n},bits=6,recent={x},{ENDS}"
+            for n, x in product((4, 8, 16), (0.2, 0.4))
+        ),
     ],
     "vattention": [
         "vattention",
@@ -56,6 +59,10 @@ FORMS = {
             for x, (rate, epsilon) in product(
                 ("parts=4,bits=6", "parts=8,bits=6"), ((0.002, 0.4), (0.01, 0.4), (0.002, 0.05))
             )
+        ),
+        *(
+            f"vattention,parts={n},bits=6,recent=0.2,{ENDS},base_rate={rate},epsilon=0.4,risk=0.25"
+            for n, rate in ((8, 0.01), (8, 0.03), (8, 0.06), (16, 0.03))
         ),
     ],
     "rabitq": [

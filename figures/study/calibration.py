@@ -1,0 +1,28 @@
+"""Calibrations against one δ, in KL at equal traffic: fitted on TUNE, and run on TEST."""
+
+import pandas as pd
+from cases import TUNE, cases, loaded, tokenizer_of
+from common import DATA, keep
+from fidelity import COLUMNS, evaluated
+
+import ffd_lab as ffd
+
+ONE_DELTA = {"centered": (4, 5, 6, 7, 8), "lean": (4, 5, 6, 7)}
+
+
+def run(model, folder):
+    other, fitted = cases(model, TUNE)
+    tokens, rules = min(fitted.tokens, 8192 if model != "granite" else 4096), []
+    for preset, deltas in ONE_DELTA.items():
+        if not (path := folder / f"{model}_{preset}.json").exists():
+            options = {"tokenizer": tokenizer_of(model), "max_tokens": tokens, "jobs": 1}
+            options |= {"config": ffd.Config.preset(preset), "held_out": other.source()}
+            ffd.calibrate(loaded(model), fitted.source(), error=0.05, **options).save(path)
+        (DATA / path.name).write_bytes(path.read_bytes())
+        rules += [ffd.methods.get(path), *(f"{preset}:{delta}" for delta in deltas)]
+    tables = [
+        ffd.evals.summary(evaluated(case, [case.to_follow(128)], rules, "calibrated", folder))
+        for case in cases(model)
+        if case.tokens == tokens
+    ]
+    keep("study_calibration", model, pd.concat(tables).assign(length=tokens)[COLUMNS])

@@ -1,0 +1,16 @@
+"""The paper's measures on the TEST texts, at each model's longest length."""
+
+import pandas as pd
+from cases import TEST, cases
+from common import keep
+
+import ffd_lab as ffd
+
+
+def run(model, folder):
+    tables = []
+    for case in cases(model)[: len(TEST)]:
+        if not (path := folder / f"{case}-paper.csv").exists():
+            ffd.tables.write(ffd.figures.paper.findings(ffd.traces.load(case.trace(folder))), path)
+        tables.append(ffd.tables.read(path).assign(length=case.tokens, text=case.text))
+    keep("study_paper", model, pd.concat(tables))
