@@ -8,6 +8,7 @@ from ffd_lab._checks import check_choice, check_delta, check_integer, check_numb
 
 PRESETS = ("centered", "fast", "lean", "paper", "released")
 _PSEUDO_MAXIMA = ("scan", "refined", "recent", "sampled", "true")
+UNSET_DELTA = float("5")  # told from a 5 that was given by being this very object
 _RESIDUALS = ("fp8", "int8", "whole", "none")
 _FIRST_SETTINGS = {"delta", "bits", "quantizer", "residual", "page_size", "block_size"}
 _FIRST_SETTINGS |= {"pseudo_max", "sink_tokens", "keep_last_page", "compensate"}
@@ -157,10 +158,10 @@ class Config:
         return cls.lean(delta, **(choices | changes))
 
     @classmethod
-    def preset(cls, name: str, delta: float | None = None, **changes: Any) -> Self:
+    def preset(cls, name: str, delta: float = UNSET_DELTA, **changes: Any) -> Self:
         """The preset called `name`, with `delta` in that preset's own unit, or its default."""
         make = getattr(cls, check_choice("preset", name, PRESETS))
-        return make(**changes) if delta is None else make(delta, **changes)
+        return make(**changes) if delta is UNSET_DELTA else make(delta, **changes)
 
 
 def settings_of(config: Config) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from support import small_trace
 
-import ffd_lab as ffd
 from ffd_lab import Config
 from ffd_lab.figures import paper
 

@@ -1,6 +1,7 @@
 """Every released name, argument and flag is still there, and can be used as it was."""
 
 import json
+import re
 
 import pytest
 import surface
@@ -37,7 +38,7 @@ def test_flags():
         assert now[flag][2] is None or set(choices) <= set(now[flag][2]), flag
     commands = {flag.removesuffix("--help") for flag in released if flag.endswith("--help")}
     added = [flag for flag in now if flag not in released and now[flag][1]]
-    assert not [flag for flag in added if flag.startswith(tuple(commands - {"ffd-lab "}))]
+    assert not [flag for flag in added if re.split(r"(?<= )(-|argument)", flag)[0] in commands]
 
 
 def test_rules_and_their_settings():

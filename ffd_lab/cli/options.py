@@ -9,7 +9,7 @@ from typing import Any
 
 from ffd_lab._checks import require
 from ffd_lab._files import check_writable, has_content
-from ffd_lab.config import PRESETS, Config
+from ffd_lab.config import PRESETS, UNSET_DELTA, Config
 
 _COMMON = ("delta", "budget", "p", "bits", "block_size", "page_size", "residual")
 
@@ -90,7 +90,9 @@ def add_prefill(parser: argparse.ArgumentParser) -> None:
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", choices=PRESETS, default="centered", help="default: centered")
-    parser.add_argument("--delta", type=float, help="in the preset's unit; default: the preset's")
+    parser.add_argument(
+        "--delta", type=float, default=UNSET_DELTA, help="in the preset's unit; default: its own"
+    )
 
 
 def config(options: argparse.Namespace) -> Config:

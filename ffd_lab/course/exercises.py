@@ -165,6 +165,13 @@ def _half_scan(rng: np.random.Generator) -> Cases:
         yield (q, k), ((q * (np.arange(dim) >= dim // 2)) @ k.T, tokens * dim)
 
 
+def _overshoots(rng: np.random.Generator) -> Cases:
+    for tokens in (256, 640, 1024):
+        q, k = rng.normal(size=(1, 8, 16)), 2 + rng.normal(size=(1, 1, tokens, 16))
+        step = reference.explain(q, k, k, Config.paper())
+        yield (step.scan_scores[0], step.exact_scores[0]), (step.pseudo_max > step.true_max)[0]
+
+
 _EXERCISES = {
     cases.__name__[1:]: cases
     for cases in (
@@ -177,5 +184,6 @@ _EXERCISES = {
         _on_the_front,
         _kl,
         _half_scan,
+        _overshoots,
     )
 }

@@ -54,6 +54,9 @@ class MemoryLayer(DynamicLayer):
     It has room to grow, so that a step does not copy it.
     """
 
+    keys: Any
+    values: Any
+
     def __init__(self) -> None:
         super().__init__()
         self.received: np.ndarray | None = None  # [B, Hkv, positions]

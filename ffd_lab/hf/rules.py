@@ -57,8 +57,9 @@ class RuleAttention(SparseAttention):
             else:  # with padding, a copy could not follow a crop
                 copy, count = HeadCopy(), len(tokens)
                 copy.extend(call.k[b, h, tokens], call.v[b, h, tokens])
-            place = call.layer, h, kv_heads, copy.summaries
-            head = Head(groups[b, h], *copy.arrays(count), so_far, *place, state=states[b])
+            place: Any = call.layer, h, kv_heads, copy.summaries
+            k, v = copy.arrays(count)
+            head = Head(groups[b, h], k, v, so_far, *place, state=states[b])
             outcome = run(self.method, head)
             output[b, h] = outcome.attended.output[0]
             reads.append(reads_of(self.method, head, outcome))

@@ -40,7 +40,7 @@ class TidalDecode(Method):
         # If a trace lacks a layer that chooses, the next one that it has takes its place.
         is_due = layer < self.again <= head.layer or layer >= head.layer or len(chosen) != tokens
         if head.layer >= self.first and not is_due:
-            return Scan(chosen, 4 * np.count_nonzero(chosen), notes=chosen)  # their positions
+            return Scan(chosen, 4 * int(chosen.sum()), notes=chosen)  # their positions
         if head.layer >= self.first:
             rows = [weights_of(head.exact).sum(axis=0)] if self.shared else head.exact
             ends = {"first": self.sink_tokens, "last": self.recent_tokens}

@@ -52,7 +52,7 @@ def selection_cuts(
     counts = {
         f"top-k, {budget:.0%}": max(1, round(budget * len(falling))),
         f"top-p, {p:g}": 1 + int(mass[:-1].searchsorted(p)),
-        f"top-δ, {delta:g}": np.count_nonzero(falling >= falling[0] * np.exp(-delta)),
+        f"top-δ, {delta:g}": int((falling >= falling[0] * np.exp(-delta)).sum()),
     }
     ax.loglog(ranks, falling, color=INK)
     looks = zip((PINK, BLUE, ORANGE), (":", "--", "-"), strict=True)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ffd_lab.methods.base import Head, Method
 from ffd_lab.methods.blocks import block_max, block_sizes, block_sum, tokens_in
+from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.running import Outcome, reads_of
 from ffd_lab.reference.explain import MATTERS_WITHIN, relative_error
-from ffd_lab.reference.reads import spare_bytes
+from ffd_lab.reference.reads import Bits, spare_bytes
 
 # Tables and unfinished sweeps of version 1 lack these.
 LATER_METRICS = (
@@ -62,9 +63,9 @@ class Truth:
             common = self._rank_correlation(block_max(by_token, COMMON_BLOCK), COMMON_BLOCK)
         lengths = np.linalg.norm(attended.output, axis=-1) * np.linalg.norm(self.output, axis=-1)
         stored = [method.stored_bytes(self.head, scan, row) for row in kept]
-        spare: Any = np.nan
-        if config := method.kernel_config:  # only then is it known how the bytes lie
-            spare = [spare_bytes(row, tokens, dim, config) for row in kept]
+        spare: Any = np.nan  # unless it is known how the bytes lie
+        if isinstance(method, FFD) and method._bits(dim) == Bits.of(method._config, dim):
+            spare = [spare_bytes(row, tokens, dim, method._config) for row in kept]
         found = reads_of(method, self.head, outcome).shares() | {
             "kept": chosen @ block_sizes(tokens, size)[:, None] / tokens,
             "traffic": nbytes[:, None] / (4 * dim * tokens),

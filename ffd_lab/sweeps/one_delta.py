@@ -1,5 +1,6 @@
 """A calibration against one δ for all heads, which is what it has to beat."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +22,10 @@ def compare(model: Any, tokenizer: Any, ids: list[int], found: Calibration) -> d
     deltas = sorted({max(0.0, usual + x) for x in (-1.5, -0.5, 0.5, 1.5)})
     rules = {"calibrated": found} | {str(x): replace(found.config, delta=x) for x in deltas}
     sample = evals.Sample("held-out", 0, ids[:-_STEPS], continuation=ids[-_STEPS:])
-    rows = evals.run(model, tokenizer, [sample], rules, progress=False).set_index("setting")
-    ours, theirs = (
-        rows.loc["calibrated"],
-        np.log(rows[["traffic", "kl"]].iloc[2:].clip(lower=1e-12)),
-    )
-    at_equal_traffic = np.exp(np.interp(np.log(ours.traffic), theirs.traffic, theirs.kl))
-    return {"kl": max(1e-12, float(ours.kl)), "kl_of_one_delta": float(at_equal_traffic)}
+    rows = evals.run(model, tokenizer, [sample], rules, progress=False)
+    traffic, kl = np.log(rows[["traffic", "kl"]].to_numpy(float)[1:].clip(min=1e-12)).T
+    at_equal_traffic = np.interp(traffic[0], traffic[1:], kl[1:])
+    return {"kl": math.exp(kl[0]), "kl_of_one_delta": math.exp(at_equal_traffic)}
 
 
 def in_place_of(found: Calibration, trace: Trace, **options: Any) -> Calibration:

@@ -53,7 +53,7 @@ class Explorer(ipywidgets.VBox):
 
         It looks for a trace that has no file in `stem`.safetensors, where `export` puts it.
         """
-        trace = self._trace and (self._trace._code or export.trace_beside(stem))
+        trace = (self._trace._code or export.trace_beside(stem)) if self._trace else None
         return export.script(self._maker, trace, self._arguments(), stem)
 
     def export(self, stem: PathLike) -> list[Path]:
@@ -67,7 +67,7 @@ class Explorer(ipywidgets.VBox):
         paths = [check_writable(stem.with_name(f"{stem.name}.{kind}")) for kind in kinds]
         if taken := [path for path in paths if path.exists()]:
             raise ValueError(f"{taken[0]} exists already: choose another name")
-        source = trace and (trace._code if is_stored else export.trace_beside(stem.name))
+        source = export.trace_beside(stem.name) if not is_stored else trace._code if trace else None
         for path, content in zip(paths, self._exports(stem.name, source).values(), strict=False):
             with replacing(path) as draft:
                 draft.write_bytes(content)
@@ -145,7 +145,7 @@ class Explorer(ipywidgets.VBox):
             trace.save(path := next(name for name in names if not name.exists()))
             trace._code = traces.load(path)._code
             self._message.value = html_text(f"The trace is now saved as {path}, for the Python.")
-        files = self._exports(self._maker, trace and trace._code)
+        files = self._exports(self._maker, trace._code if trace else None)
         self._offer({"PDF": "pdf", "CSV": "csv", "Python": "py"}, files)
 
     def _offer(self, kinds: Mapping[str, str], files: Mapping[str, bytes]) -> None:

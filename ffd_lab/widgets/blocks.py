@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ffd_lab.config import UNSET_DELTA
 from ffd_lab.methods.explained import explain_head
 from ffd_lab.methods.presets import Preset
 from ffd_lab.plots.attention import block_scores, block_table
@@ -21,7 +22,7 @@ def explore(
     head: int = 0,
     step: int = -1,
     preset: str = "centered",
-    delta: float = rules.UNSET_DELTA,
+    delta: float = UNSET_DELTA,
     zoom: tuple[int, int] | None = None,
     method: Any = None,
     against: Any = None,

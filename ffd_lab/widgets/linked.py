@@ -28,7 +28,7 @@ class _View(anywidget.AnyWidget):
     _esm, _css = browser.script("view-widget.js"), browser.style()
     about, scene, rival = (traitlets.Bytes().tag(sync=True) for _ in range(3))
     state = traitlets.Dict().tag(sync=True)  # the controls; the browser asks for changes
-    rules = traitlets.List().tag(sync=True)
+    rules: Any = traitlets.List().tag(sync=True)
     version = traitlets.Int().tag(sync=True)  # of the stops, so that old overviews are dropped
     reveal = traitlets.Bool().tag(sync=True)  # whether to scroll to it when it appears
 

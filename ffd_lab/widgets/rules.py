@@ -12,14 +12,12 @@ import cloudpickle
 
 from ffd_lab import methods
 from ffd_lab._checks import check_choice, check_number
-from ffd_lab.config import PRESETS
+from ffd_lab.config import PRESETS, UNSET_DELTA
 from ffd_lab.methods import Method
 from ffd_lab.methods.grid import as_list
 from ffd_lab.methods.identity import digest, is_users
 from ffd_lab.methods.spelling import spell
 from ffd_lab.traces import Trace
-
-UNSET_DELTA = float("5")  # told from a 5 that was given by being this very object
 
 
 def chosen(

@@ -56,7 +56,7 @@ class Scenes:
         knob = rule.knob.replace("delta", "δ")
         self._rule = {"label": label or label_of(rule), "knob": knob, "unit": unit}
         self._rule |= {"stops": [float(x) for x in self.rules]}  # type: ignore[dict-item]
-        self._courses = LRUCache(_CACHE_BYTES, lambda course: min(course.nbytes, _CACHE_BYTES))
+        self._courses: Any = LRUCache(_CACHE_BYTES, lambda course: min(course.nbytes, _CACHE_BYTES))
         self._glances: dict[Place, dict[str, Any]] = {}
 
     def scenes(

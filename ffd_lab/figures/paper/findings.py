@@ -41,7 +41,7 @@ def findings(trace: Any = None) -> pd.DataFrame:
         ("Table 6", "hit by flat heads", 0.7467, flat.recall["flat"]),
         *(
             ("Table 9", f"error of {rule}, {scan}", math.nan, x)
-            for (scan, rule), x in parts.items()
+            for (scan, rule), x in zip(parts.index, parts, strict=True)
         ),
         ("Theorem B.2", "scan errors of 5 nats or more", math.nan, noise["measured"]),
         ("Theorem B.2", "the bound on that", math.nan, noise["the theorem's bound"]),
