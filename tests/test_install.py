@@ -32,7 +32,7 @@ def test_the_wheel_lists_every_package():
 
 def test_the_trace_the_course_and_the_results_come_along(tmp_path):
     assert cli.main(["notebooks", str(tmp_path / "é ü")]) == 0
-    assert len(list(tmp_path.glob("*/*.ipynb"))) == 8
+    assert len(list(tmp_path.glob("*/*.ipynb"))) == 9
     assert "lean" in set(ffd.figures.results("comparison_8k").method)
     assert "password" in ffd.traces.example().text()
 

@@ -90,9 +90,7 @@ def add_prefill(parser: argparse.ArgumentParser) -> None:
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", choices=PRESETS, default="centered", help="default: centered")
-    parser.add_argument(
-        "--delta", type=float, default=UNSET_DELTA, help="in the preset's unit; default: its own"
-    )
+    parser.add_argument("--delta", type=float, default=UNSET_DELTA, help="in the preset's unit")
 
 
 def config(options: argparse.Namespace) -> Config:

@@ -10,7 +10,7 @@ import pandas as pd
 from ffd_lab import sweeps, tables
 from ffd_lab._checks import check_choice
 from ffd_lab._files import PathLike, write_text
-from ffd_lab.figures import comparisons, gallery
+from ffd_lab.figures import comparisons, gallery, study
 from ffd_lab.figures.styles import STYLES
 from ffd_lab.plots.attention import block_table
 from ffd_lab.plots.style import in_order
@@ -22,6 +22,9 @@ FIGURES: tuple[Callable[..., Any], ...] = (
     gallery.kept_by_head,
     gallery.pseudo_max_gap,
     comparisons.error_traffic,
+    study.long_error,
+    study.long_kl,
+    study.long_tasks,
     gallery.ablations,
     gallery.needles,
     gallery.ruler,
@@ -44,7 +47,8 @@ def build(
     for name, table in _from_the_trace().items():
         tables.write(table.round(4), path := folder / f"{name}.csv")
         yield path
-    for name, (table, options) in {"comparison": _comparison(), "ruler": (_ruler(), {})}.items():
+    found = {"comparison": _comparison(), "ruler": (_ruler(), {}), **study.tables()}
+    for name, (table, options) in found.items():
         for kind, export in (("md", tables.to_markdown), ("tex", tables.to_latex)):
             write_text(path := folder / f"{name}.{kind}", export(table, **options))
             yield path

@@ -5,18 +5,25 @@ Prefills, traces and unfinished work go into FOLDER, and the same command goes o
 
 import argparse
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 from cases import MODELS
 
 STAGES = ("forms", "errors", "fidelity", "tasks", "calibration", "paper")
+ONCE = ("forms", "calibration", "paper")  # for a model, and not for each length
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
 parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+parser.add_argument("--lengths", nargs="+", type=int, help="default: all of each model's")
 options = parser.parse_args()
 options.folder.mkdir(parents=True, exist_ok=True)
-for model in options.models:
-    for stage in options.stages:
-        import_module(stage).run(model, options.folder.resolve())
+for model, stage in product(options.models, options.stages):
+    run, lengths = import_module(stage).run, MODELS[model][2][::-1]
+    if stage in ONCE:
+        run(model, options.folder.resolve())
+    else:  # the longest first, since its prefill serves the others
+        for tokens in (n for n in lengths if n in (options.lengths or lengths)):
+            run(model, tokens, options.folder.resolve())

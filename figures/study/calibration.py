@@ -1,7 +1,7 @@
 """Calibrations against one δ, in KL at equal traffic: fitted on TUNE, and run on TEST."""
 
 import pandas as pd
-from cases import TUNE, cases, loaded, tokenizer_of
+from cases import MODELS, cases, loaded, tokenizer_of, tuning
 from common import DATA, keep
 from fidelity import COLUMNS, evaluated
 
@@ -11,8 +11,8 @@ ONE_DELTA = {"centered": (4, 5, 6, 7, 8), "lean": (4, 5, 6, 7)}
 
 
 def run(model, folder):
-    other, fitted = cases(model, TUNE)
-    tokens, rules = min(fitted.tokens, 8192 if model != "granite" else 4096), []
+    other, fitted = tuning(model)
+    tokens, rules = MODELS[model][2][0], []
     for preset, deltas in ONE_DELTA.items():
         if not (path := folder / f"{model}_{preset}.json").exists():
             options = {"tokenizer": tokenizer_of(model), "max_tokens": tokens, "jobs": 1}
@@ -22,7 +22,6 @@ def run(model, folder):
         rules += [ffd.methods.get(path), *(f"{preset}:{delta}" for delta in deltas)]
     tables = [
         ffd.evals.summary(evaluated(case, [case.to_follow(128)], rules, "calibrated", folder))
-        for case in cases(model)
-        if case.tokens == tokens
+        for case in cases(model, tokens)
     ]
     keep("study_calibration", model, pd.concat(tables).assign(length=tokens)[COLUMNS])

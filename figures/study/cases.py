@@ -106,8 +106,9 @@ class Case:
         return ids[: steps[-1] + 1], steps
 
 
-def cases(model, texts=TEST):
-    """The longest first."""
-    lengths = MODELS[model][2]
-    lengths = lengths if texts == TEST else [max(n for n in lengths if n <= 16384)]
-    return [Case(model, text, tokens) for tokens in reversed(lengths) for text in texts]
+def cases(model, tokens):
+    return [Case(model, text, tokens) for text in TEST]
+
+
+def tuning(model):
+    return [Case(model, text, min(16384, MODELS[model][2][-1])) for text in TUNE]

@@ -1,4 +1,4 @@
-"""The study's tables in figures/data. Each holds all models, and a stage replaces those of one."""
+"""The study's tables in figures/data. Each holds all models, and a stage replaces its rows."""
 
 from pathlib import Path
 
@@ -14,8 +14,11 @@ def keep(name, model, table):
     # The digest of the mean queries differs from machine to machine.
     table = table.replace(r"MeanQueries-\w+", "tune", regex=True)
     path = DATA / f"{name}.csv"
-    others = [ffd.tables.read(path).query("model != @model")] if path.exists() else []
-    ffd.tables.write(pd.concat([*others, table], ignore_index=True), path)
+    if path.exists():
+        old, keys = ffd.tables.read(path), [x for x in ("model", "length") if x in table]
+        redone = old[keys].isin({key: table[key].unique() for key in keys}).all(axis=1)
+        table = pd.concat([old[~redone], table], ignore_index=True)
+    ffd.tables.write(table, path)
 
 
 def kept(name, model):

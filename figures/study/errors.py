@@ -10,9 +10,9 @@ import ffd_lab as ffd
 OURS = ("released", "centered", "lean", "narrow", "fast")
 
 
-def run(model, folder):
+def run(model, tokens, folder):
     tables = []
-    for case in cases(model):
+    for case in cases(model, tokens):
         for form in (*OURS, *best(model).values(), "oracle-top-k"):
             rule, output = rule_of(form, model, folder), folder / f"{case}-{form}.csv"
             table = swept({case.text: case.trace(folder)}, rule, output)

@@ -33,9 +33,9 @@ def evaluated(case, samples, rules, name, folder):
     return ffd.evals.run(model, tokenizer, samples, rules, progress=False, **files)
 
 
-def run(model, folder):
+def run(model, tokens, folder):
     tables, ours = [], [f"{name}:{delta}" for name, deltas in OURS.items() for delta in deltas]
-    for case in cases(model):
+    for case in cases(model, tokens):
         others = [x for form in peers(model) for x in at_errors(rule_of(form, model, folder), case)]
         for name, rules in (("kl-ours", ours), ("kl-peers", others)):
             rows = evaluated(case, [case.to_follow()], rules, name, folder)

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 
 import pandas as pd
-from cases import TUNE, cases, loaded
+from cases import TUNE, loaded, tuning
 from common import keep, kept
 
 import ffd_lab as ffd
@@ -85,7 +85,7 @@ def rule_of(form, model, folder):
 @cache
 def mean_queries(model, folder):
     if not (path := folder / f"{model}-queries.pickle").exists():
-        case = cases(model, TUNE)[-1]
+        case = tuning(model)[-1]
         ids, options = case.ids(), {"steps": 16, "prefill": case.prefill(folder), "progress": False}
         case.trace(folder)  # so that the prefill is of the whole text
         parts = [ids[: len(ids) * eighths // 8] for eighths in (1, 3, 5, 7)]
@@ -105,7 +105,7 @@ def swept(traces, rule, output, **options):
 
 
 def run(model, folder):
-    traces, rows = {case.text: case.trace(folder) for case in cases(model, TUNE)}, []
+    traces, rows = {case.text: case.trace(folder) for case in tuning(model)}, []
     first = ffd.traces.load(traces[TUNE[0]])
     heads = first.layer(0).q.shape[1]
     part = {"layers": first.layers[1::4], "heads": range(heads // 4 if heads > 16 else heads)}

@@ -1,7 +1,7 @@
 """The paper's measures on the TEST texts, at each model's longest length."""
 
 import pandas as pd
-from cases import TEST, cases
+from cases import MODELS, cases
 from common import keep
 
 import ffd_lab as ffd
@@ -9,7 +9,7 @@ import ffd_lab as ffd
 
 def run(model, folder):
     tables = []
-    for case in cases(model)[: len(TEST)]:
+    for case in cases(model, MODELS[model][2][-1]):
         if not (path := folder / f"{case}-paper.csv").exists():
             ffd.tables.write(ffd.figures.paper.findings(ffd.traces.load(case.trace(folder))), path)
         tables.append(ffd.tables.read(path).assign(length=case.tokens, text=case.text))

@@ -1,0 +1,97 @@
+"""The figures and tables of the project's study of long contexts. figures/study measures them."""
+
+import warnings
+from typing import Any
+
+import pandas as pd
+
+from ffd_lab import plots, sweeps
+from ffd_lab.figures.comparisons import error_traffic
+from ffd_lab.figures.gallery import results
+from ffd_lab.figures.styles import StyledFigure, canvas
+from ffd_lab.plots.lines import legend_beside
+from ffd_lab.plots.style import in_order
+
+_LONGEST = "model == 'granite' and length == 32768"
+_MAIN = ("released", "centered", "lean", "fast", "quest", "pqcache", "vattention")
+
+
+def long_error(*, style: str = "icml") -> StyledFigure:
+    return error_traffic(_rows("errors").query(_LONGEST), style=style, main=_MAIN)
+
+
+def long_kl(*, style: str = "icml") -> StyledFigure:
+    return _by_length(_rows("kl").query("model == 'granite'"), "kl", style)
+
+
+def long_tasks(*, style: str = "icml") -> StyledFigure:
+    return _by_length(_rows("tasks"), "score", style)
+
+
+def tables() -> dict[str, tuple[pd.DataFrame, dict[str, Any]]]:
+    """By name, each with its options for export."""
+    errors, tasks, paper = _rows("errors"), _rows("tasks"), results("study_paper")
+    by_error = _traffic_at(errors, "error", 0.05)
+    stored = errors.query(_LONGEST).sort_values("error", key=lambda x: (x - 0.05).abs())
+    by_error["cache at 32K"] = stored.groupby("method").cache_share.first().map("{:.0%}".format)
+    here = paper.pivot_table("here", ["item", "measure"], "model", sort=False)
+    return {
+        "long_error": (by_error.reset_index(), {}),
+        "long_kl": (_traffic_at(_rows("kl"), "kl", 0.005).reset_index(), {}),
+        "long_tasks": (_scores(tasks), {}),
+        "paper": (
+            paper.groupby(["item", "measure"], sort=False)[["paper"]]
+            .first()
+            .join(here)
+            .reset_index(),
+            {},
+        ),
+    }
+
+
+def _rows(stage: str) -> pd.DataFrame:
+    """A peer goes by its own name, whichever form was best."""
+    table = results(f"study_{stage}")
+    return table.assign(
+        method=table.method.str.replace("-ends|-tuned", "", regex=True), variant="default"
+    )
+
+
+def _by_length(table: pd.DataFrame, figure_name: str, style: str) -> StyledFigure:
+    parts = table.groupby("length")
+    with canvas(style, "page", aspect=0.36, columns=len(parts), sharey=True) as (figure, axes):
+        for ax, (length, part) in zip(axes, parts, strict=True):
+            plots.curves(ax, part, figure_name, legend=False, bands=figure_name == "score")
+            ax.set_title(f"{length:,} tokens", size="medium")
+            ax.label_outer()
+        legend_beside(ax)
+    return figure
+
+
+def _traffic_at(table: pd.DataFrame, name: str, level: float) -> pd.DataFrame:
+    """A column for each model and length, with 95% intervals over the texts."""
+    columns = {}
+    for (model, length), part in table.groupby(["model", "length"]):
+        with warnings.catch_warnings(action="ignore"):  # of empty cells, which the table shows
+            cells = sweeps.traffic_at(part, level, error=name, interval=True).iloc[:, :3]
+        words = cells.apply(lambda x: "{:.3f} ({:.3f} to {:.3f})".format(*x), axis=1)
+        words = words.str.replace(" (nan to nan)", "").replace("nan", "not reached")
+        columns[f"{model}, {length:,}"] = words
+    return pd.DataFrame(columns).loc[in_order(table.method)].fillna("").rename_axis("rule")
+
+
+def _scores(table: pd.DataFrame) -> pd.DataFrame:
+    """In points of 100, with the paired 95% interval of the difference from dense attention."""
+    rows = []
+    for length, part in table.groupby("length"):
+        by_task = part.pivot_table("score", "setting", "task", sort=False)
+        for x in sweeps.summary(part, interval="score", against="dense").itertuples():
+            rule = f"{x.method}:{x.value:g}".removesuffix(":nan")
+            change = "{:+.1f} ({:+.1f} to {:+.1f})".format(
+                *(100 * getattr(x, f"score_difference{end}") for end in ("", "_low", "_high"))
+            )
+            place = {"tokens": length, "rule": rule, "traffic": f"{x.traffic:.3f}"}
+            scores = {"score": x.score} | by_task.loc[x.setting].to_dict()
+            points = {name: f"{100 * score:.1f}" for name, score in scores.items()}
+            rows.append(place | points | {"against dense": "" if rule == "dense" else change})
+    return pd.DataFrame(rows)
