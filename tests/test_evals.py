@@ -388,3 +388,34 @@ def test_two_runs_with_other_settings_cannot_share_a_file(tmp_path):
     first.add({"settings": "a"}, entry_of(questions()[0], []))
     with pytest.raises(ValueError, match="another run"):
         second.add({"settings": "b"}, entry_of(questions()[1], []))
+
+
+def test_code_is_scored_as_longbench_does_by_default():
+    # difflib takes the longest run first, "ab", and so misses the three letters c, d and e.
+    assert metrics.edit_similarity("abxcxdxe", "cydyeyab") == 2 * 2 / 16
+
+
+def test_rulers_files_get_the_chat_template_once(tokenizer, tmp_path):
+    wrapped = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hello?"}], tokenize=False, add_generation_prompt=True
+    )
+    bare = {"input": "Hello?", "answer_prefix": " It is", "outputs": ["x"]}
+    write_lines(tmp_path / "vt.jsonl", bare, {"input": wrapped + "It is", "outputs": ["x"]})
+    prompts = [
+        tokenizer.decode(x.prompt) for x in evals.ruler_files(tokenizer, tmp_path, chat=True)
+    ]
+    assert prompts == [wrapped + "It is"] * 2
+    assert tokenizer.decode(evals.ruler_files(tokenizer, tmp_path)[0].prompt) == "Hello? It is"
+
+
+def test_the_commands_share_a_prefill(real_model, tmp_path, capsys):
+    name, text = real_model[0].name_or_path, str(ROOT / "ffd_lab/traces/data/example.txt")
+    stored = ["--prefill", str(tmp_path / "text.prefill")]
+    trace = ["-o", str(tmp_path / "text.safetensors")]
+    assert main(["capture", name, text, "--max-tokens", "400", *stored, *trace]) == 0
+    assert main(["eval", "fidelity", name, text, "--tokens", "300", "--steps", "8", *stored]) == 0
+    sizes = ["--tokens", "300", "--new-tokens", "4", "--rounds", "1"]
+    assert main(["bench-generate", name, text, *sizes, *stored]) == 0
+    asking = ["eval", "haystack", name, text, "--tokens=400", "--samples=1", "--tasks=single"]
+    assert (main([*asking, *stored]), "another text" in capsys.readouterr().err) == (1, True)
+    assert (main(asking), "single" in capsys.readouterr().out) == (0, True)

@@ -59,8 +59,9 @@ def _rows(stage: str) -> pd.DataFrame:
 
 def _by_length(table: pd.DataFrame, figure_name: str, style: str) -> StyledFigure:
     parts = table.groupby("length")
-    with canvas(style, "page", aspect=0.36, columns=len(parts), sharey=True) as (figure, axes):
-        for ax, (length, part) in zip(axes, parts, strict=True):
+    options: Any = {"columns": len(parts), "sharey": True, "squeeze": False}
+    with canvas(style, "page", aspect=0.36, **options) as (figure, axes):
+        for ax, (length, part) in zip(axes[0], parts, strict=True):
             plots.curves(ax, part, figure_name, legend=False, bands=figure_name == "score")
             ax.set_title(f"{length:,} tokens", size="medium")
             ax.label_outer()

@@ -27,7 +27,7 @@ def example() -> Trace:
 
 
 def long_example() -> Trace:
-    """One KV head of granite-4.0-350m at 32K tokens, as it recalls a number planted in a book."""
+    """One KV head of granite-4.0-350m at 32K tokens, as it looks up numbers planted in a book."""
     trace = load(Path(__file__).parent / "data" / "long_example.safetensors")
     trace._code = "ffd.traces.long_example()"
     return trace
