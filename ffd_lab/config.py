@@ -34,7 +34,7 @@ class Config:
         sink_tokens: Blocks that hold any of the first this many tokens are always kept.
         keep_last_page: Whether the last sealed page is always kept.
         compensate: Whether skipped tokens count with their scan score and a mean value.
-        mean_value: Whether that is the mean of the token's "page", or of "all" sealed pages.
+        mean_of: Whether that is the mean of the token's "page", or of "all" sealed pages.
         scan_channels: The share of channels that the scan reads. The rest count at their center.
         value_bits: 16 leaves values as they came. 8 rounds them, with a scale for each token.
         exact_sink: Whether the first `sink_tokens` keys are also stored unquantized.
@@ -52,7 +52,7 @@ class Config:
     sink_tokens: int = 0
     keep_last_page: bool = False
     compensate: bool = False
-    mean_value: Literal["page", "all"] = "page"
+    mean_of: Literal["page", "all"] = "page"
     scan_channels: float = 1.0
     value_bits: int = 16
     exact_sink: bool = False
@@ -72,7 +72,7 @@ class Config:
             "sink_tokens": check_integer("sink_tokens", self.sink_tokens, low=0),
             "keep_last_page": check_choice("keep_last_page", self.keep_last_page, (False, True)),
             "compensate": check_choice("compensate", self.compensate, (False, True)),
-            "mean_value": check_choice("mean_value", self.mean_value, ("page", "all")),
+            "mean_of": check_choice("mean_of", self.mean_of, ("page", "all")),
             "scan_channels": check_number("scan_channels", self.scan_channels, 1e-9, 1),
             "value_bits": check_choice("value_bits", self.value_bits, (8, 16)),
             "exact_sink": check_choice("exact_sink", self.exact_sink, (False, True)),
@@ -149,7 +149,7 @@ class Config:
             "sink_tokens": min(4, page_size),
             "residual": "whole",
             "pseudo_max": "sampled",
-            "mean_value": "all",
+            "mean_of": "all",
             "scan_channels": 0.25,
             "value_bits": 8,
             "exact_sink": True,

@@ -60,7 +60,7 @@ def test_the_reference_the_cache_and_the_rule_follow_the_manual(tokens, seed):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 16, 17, 32, 40])
-@pytest.mark.parametrize("changes", [{}, {"sink_tokens": 0}, {"mean_value": "page"}, {"bits": 1}])
+@pytest.mark.parametrize("changes", [{}, {"sink_tokens": 0}, {"mean_of": "page"}, {"bits": 1}])
 def test_short_texts_and_other_settings(tokens, changes):
     q, k, v = peaked(tokens, dim=16)
     for delta in (0, math.inf):

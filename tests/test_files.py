@@ -291,7 +291,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, name):
 def test_a_full_disk_leaves_no_half_file_and_loses_no_work(tmp_path):
     small_trace(layers=6).save(trace := tmp_path / "t")
     arguments = ["sweep", str(trace), "--methods", "quest", "-o", str(tmp_path / "a.csv")]
-    for limit in (5000, 20000):  # in the journal, and then in the table
+    for limit in (5000, 23000):  # in the journal, and then in the table
         code = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({limit}, {limit}))\n"
         done = python(
             "-Bc", code + f"from ffd_lab.cli import main; exit(main({arguments}))", check=False

@@ -73,7 +73,7 @@ def test_a_rule_sees_nothing_of_later_tokens(name):
         Config.centered(3, residual="none", pseudo_max="true"),
         Config.centered(compensate=True),
         Config.lean(2),
-        Config.lean(value_bits=8, exact_sink=True, mean_value="all"),
+        Config.lean(value_bits=8, exact_sink=True, mean_of="all"),
         Config.fast(6),
     ],
 )

@@ -58,11 +58,7 @@ class Store(ABC):
             "residual": (*heads, config.page_size, residual_channels),
             "v": (*heads, config.page_size, self.channels),
             "units": (*heads, config.page_size, int(config.value_bits == 8)),
-            "means": (
-                *heads,
-                1,
-                self.channels * (config.compensate and config.mean_value == "page"),
-            ),
+            "means": (*heads, 1, self.channels * (config.compensate and config.mean_of == "page")),
         }
 
     def bytes_for(self, pages: int, tail_tokens: int) -> int:

@@ -87,7 +87,7 @@ def values_of(head: Head, config: Config, tokens: Any) -> np.ndarray:
 def mean_values(head: Head, config: Config) -> np.ndarray:
     """What stands in for a skipped value: [pages, D], or one row for all pages."""
     means = head.summary(_page_means, config.page_size, storage(config))
-    if config.mean_value == "all" and len(means):
+    if config.mean_of == "all" and len(means):
         return means.mean(axis=0, keepdims=True)
     return means
 

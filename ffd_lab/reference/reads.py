@@ -69,7 +69,7 @@ class Bits(NamedTuple):
     @classmethod
     def of(cls, config: Config, head_dim: int) -> "Bits":
         codes = config.bits * channel_count(head_dim, config) / head_dim
-        means = config.compensate and config.mean_value == "page"
+        means = config.compensate and config.mean_of == "page"
         vectors = 1 + (config.quantizer == "centered") + means  # step, center, mean value
         return cls(
             codes + FLOAT_BITS * vectors / config.page_size,
@@ -145,7 +145,7 @@ def stored_bytes(tokens: int, head_dim: int, config: Config, bits: Bits | None =
 
 
 def _bits_of_one_mean(sealed: int, config: Config) -> int:
-    return FLOAT_BITS * (config.compensate and config.mean_value == "all" and sealed > 0)
+    return FLOAT_BITS * (config.compensate and config.mean_of == "all" and sealed > 0)
 
 
 def total(reads: Iterable[Reads]) -> Reads:

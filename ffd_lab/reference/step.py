@@ -30,6 +30,6 @@ def compensation(skipped_scores: np.ndarray, v: np.ndarray, config: Config) -> P
     *heads, sealed, channels = v.shape
     pages = v.reshape(*heads, sealed // config.page_size, config.page_size, channels)
     means = pages.mean(axis=-2)
-    if config.mean_value == "all" and sealed:
+    if config.mean_of == "all" and sealed:
         means[:] = means.mean(axis=-2, keepdims=True)
     return attend(skipped_scores, means.repeat(config.page_size, axis=-2))
