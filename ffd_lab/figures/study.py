@@ -11,6 +11,7 @@ from ffd_lab.figures.gallery import results
 from ffd_lab.figures.styles import StyledFigure, canvas
 from ffd_lab.plots.lines import legend_beside
 from ffd_lab.plots.style import in_order
+from ffd_lab.tables.columns import EMPTY
 
 _LONGEST = "model == 'granite' and length == 32768"
 _MAIN = ("released", "centered", "lean", "fast", "quest", "pqcache", "vattention")
@@ -74,9 +75,11 @@ def _traffic_at(table: pd.DataFrame, name: str, level: float) -> pd.DataFrame:
     columns = {}
     for (model, length), part in table.groupby(["model", "length"]):
         with warnings.catch_warnings(action="ignore"):  # of empty cells, which the table shows
-            cells = sweeps.traffic_at(part, level, error=name, interval=True).iloc[:, :3]
+            cells = sweeps.traffic_at(part, level, error=name, interval=True)
         words = cells.apply(lambda x: "{:.3f} ({:.3f} to {:.3f})".format(*x), axis=1)
-        words = words.str.replace(" (nan to nan)", "").replace("nan", "not reached")
+        words = words.str.replace(" (nan to nan)", "")
+        for (rule, _), cause in cells.attrs["empty"].items():
+            words[rule] = EMPTY[cause]
         columns[f"{model}, {length:,}"] = words
     return pd.DataFrame(columns).loc[in_order(table.method)].fillna("").rename_axis("rule")
 
