@@ -26,7 +26,10 @@ def long_kl(*, style: str = "icml") -> StyledFigure:
 
 
 def long_tasks(*, style: str = "icml") -> StyledFigure:
-    return _by_length(_rows("tasks"), "score", style)
+    figure = _by_length(_rows("tasks"), "score", style)
+    for note in (text for ax in figure.axes for text in ax.texts):
+        note.set_text(note.get_text().replace("texts", "questions about one haystack"))
+    return figure
 
 
 def tables() -> dict[str, tuple[pd.DataFrame, dict[str, Any]]]:
@@ -34,10 +37,12 @@ def tables() -> dict[str, tuple[pd.DataFrame, dict[str, Any]]]:
     errors, tasks, paper = _rows("errors"), _rows("tasks"), results("study_paper")
     by_error = _traffic_at(errors, "error", 0.05)
     stored = errors.query(_LONGEST).sort_values("error", key=lambda x: (x - 0.05).abs())
-    by_error["cache at 32K"] = stored.groupby("method").cache_share.first().map("{:.0%}".format)
+    by_error["cache at 32K"] = (
+        stored.groupby("method").cache_share.first().dropna().map("{:.0%}".format)
+    )
     here = paper.pivot_table("here", ["item", "measure"], "model", sort=False)
     return {
-        "long_error": (by_error.reset_index(), {}),
+        "long_error": (by_error.fillna("").reset_index(), {}),
         "long_kl": (_traffic_at(_rows("kl"), "kl", 0.005).reset_index(), {}),
         "long_tasks": (_scores(tasks), {}),
         "paper": (
@@ -78,8 +83,7 @@ def _traffic_at(table: pd.DataFrame, name: str, level: float) -> pd.DataFrame:
             cells = sweeps.traffic_at(part, level, error=name, interval=True)
         words = cells.apply(lambda x: "{:.3f} ({:.3f} to {:.3f})".format(*x), axis=1)
         words = words.str.replace(" (nan to nan)", "")
-        for (rule, _), cause in cells.attrs["empty"].items():
-            words[rule] = EMPTY[cause]
+        words = words.replace("nan", EMPTY["grid"])
         columns[f"{model}, {length:,}"] = words
     return pd.DataFrame(columns).loc[in_order(table.method)].fillna("").rename_axis("rule")
 
@@ -89,13 +93,14 @@ def _scores(table: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for length, part in table.groupby("length"):
         by_task = part.pivot_table("score", "setting", "task", sort=False)
-        for x in sweeps.summary(part, interval="score", against="dense").itertuples():
+        points: Any = sweeps.summary(part, interval="score", against="dense")
+        for x in points.itertuples():
             rule = f"{x.method}:{x.value:g}".removesuffix(":nan")
             change = "{:+.1f} ({:+.1f} to {:+.1f})".format(
                 *(100 * getattr(x, f"score_difference{end}") for end in ("", "_low", "_high"))
             )
             place = {"tokens": length, "rule": rule, "traffic": f"{x.traffic:.3f}"}
             scores = {"score": x.score} | by_task.loc[x.setting].to_dict()
-            points = {name: f"{100 * score:.1f}" for name, score in scores.items()}
-            rows.append(place | points | {"against dense": "" if rule == "dense" else change})
+            words = {name: f"{100 * score:.1f}" for name, score in scores.items()}
+            rows.append(place | words | {"against dense": "" if rule == "dense" else change})
     return pd.DataFrame(rows)
