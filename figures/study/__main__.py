@@ -10,8 +10,8 @@ from pathlib import Path
 
 from cases import MODELS
 
-STAGES = ("forms", "errors", "fidelity", "tasks", "calibration", "paper")
-ONCE = ("forms", "calibration", "paper")  # for a model, and not for each length
+STAGES = ("forms", "errors", "fidelity", "tasks", "calibration", "paper", "ablations")
+ONCE = ("forms", "calibration", "paper", "ablations")  # for a model, and not for each length
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)

@@ -86,12 +86,13 @@ class Case:
         """A plain text's shorter lengths are its beginning, so one file serves them all."""
         return folder / f"{self if self.is_haystack else f'{self.model}-{self.text}'}.prefill"
 
-    def trace(self, folder):
+    def trace(self, folder, history=False):
         """All layers at four steps: spread over the last page, or each in an answer."""
-        if not (path := folder / f"{self}.safetensors").exists():
+        if not (path := folder / f"{self}{'-history' * history}.safetensors").exists():
             ids, steps = self._answering() if self.is_haystack else (self.ids(), 4)
             options = {"steps": steps, "spread": not self.is_haystack, "progress": False}
-            options |= {"tokenizer": tokenizer_of(self.model), "prefill": self.prefill(folder)}
+            options |= {"tokenizer": tokenizer_of(self.model), "history": history}
+            options |= {"prefill": None if history else self.prefill(folder)}
             ffd.hf.capture(loaded(self.model), ids, **options).save(path)
         return path
 

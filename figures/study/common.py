@@ -1,4 +1,4 @@
-"""The study's tables in figures/data. Each holds all models, and a stage replaces its rows."""
+"""The study's tables in figures/data."""
 
 from pathlib import Path
 
@@ -9,16 +9,20 @@ import ffd_lab as ffd
 DATA = Path(__file__).parent.parent / "data"
 
 
-def keep(name, model, table):
-    table = table.assign(model=model).round(6)
+def write(name, table):
     # The digest of the mean queries differs from machine to machine.
     table = table.replace(r"MeanQueries-\w+", "tune", regex=True)
-    path = DATA / f"{name}.csv"
+    ffd.tables.write(table.round(6), DATA / f"{name}.csv")
+
+
+def keep(name, model, table):
+    """Replace this model's rows, at these lengths, in a table that holds all models."""
+    table, path = table.assign(model=model), DATA / f"{name}.csv"
     if path.exists():
         old, keys = ffd.tables.read(path), [x for x in ("model", "length") if x in table]
         redone = old[keys].isin({key: table[key].unique() for key in keys}).all(axis=1)
         table = pd.concat([old[~redone], table], ignore_index=True)
-    ffd.tables.write(table, path)
+    write(name, table)
 
 
 def kept(name, model):
