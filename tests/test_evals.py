@@ -351,7 +351,7 @@ def test_the_commands(real_model, tmp_path, capsys):
                 "--rounds",
                 "1",
                 "--calibration",
-                str(ROOT / "figures/data/smollm2_lean.json"),
+                str(ROOT / "figures/data/smol-135m_lean.json"),
             ]
         )
         == 0

@@ -55,19 +55,11 @@ def build(
 
 
 def _comparison() -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Traffic at three errors for each method's best and default form, and its options."""
-    table = gallery.results("comparison_8k")
-    found = sweeps.traffic_at(table, interval=True)
-    usual = sweeps.traffic_at(table[table.variant.str.fullmatch("default|target_.*")])
-    causes = {
-        (name, f"default form at {x}"): why for (name, x), why in usual.attrs["empty"].items()
-    }
-    found = found.assign(**{f"default form at {x}": usual[x] for x in usual}).loc[
-        in_order(found.index)
-    ]
-    found.attrs["empty"] |= causes
+    """Traffic at three errors for each rule, and the table's options."""
+    found = sweeps.traffic_at(gallery.results("comparison_8k"), interval=True)
+    found = found.loc[in_order(found.index)]
     caption = (
-        "Traffic at equal output error, for each rule in its best form. SmolLM2-135M at 6K and 8K "
+        "Traffic at equal output error, for each rule in its best form. SmolLM2-135M at 8K "
         f"tokens, with 95% intervals over {found.pop('resampled').iloc[0]}."
     )
     return found, {"plus_minus": True, "headers": True, "caption": caption}

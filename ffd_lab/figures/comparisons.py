@@ -14,7 +14,7 @@ from ffd_lab.plots.lines import Lines, legend_beside
 from ffd_lab.plots.style import legend_above, log_axis
 
 _MOST_CURVES, _IN_A_PANEL = 7, 5
-_FIRST = ("released", "centered", "lean", "narrow", "sparq-tuned", "h2o", "quest-ends")
+_FIRST = ("released", "centered", "lean", "fast", "quest-ends", "pqcache", "h2o")
 
 
 def error_traffic(

@@ -3,13 +3,13 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ffd_lab import plots, sweeps
 from ffd_lab.figures.comparisons import error_traffic
 from ffd_lab.figures.gallery import results
 from ffd_lab.figures.styles import StyledFigure, canvas
-from ffd_lab.plots.lines import legend_beside
 from ffd_lab.plots.style import in_order
 from ffd_lab.tables.columns import EMPTY
 
@@ -22,11 +22,11 @@ def long_error(*, style: str = "icml") -> StyledFigure:
 
 
 def long_kl(*, style: str = "icml") -> StyledFigure:
-    return _by_length(_rows("kl").query("model == 'granite'"), "kl", style)
+    return _by_case(_rows("kl"), "kl", style)
 
 
 def long_tasks(*, style: str = "icml") -> StyledFigure:
-    figure = _by_length(_rows("tasks"), "score", style)
+    figure = _by_case(_rows("tasks"), "score", style)
     for note in (text for ax in figure.axes for text in ax.texts):
         note.set_text(note.get_text().replace("texts", "questions about one haystack"))
     return figure
@@ -42,6 +42,7 @@ def tables() -> dict[str, tuple[pd.DataFrame, dict[str, Any]]]:
     )
     here = paper.pivot_table("here", ["item", "measure"], "model", sort=False)
     return {
+        "calibration": (_calibrations(results("study_calibration")), {}),
         "long_error": (by_error.fillna("").reset_index(), {}),
         "long_kl": (_traffic_at(_rows("kl"), "kl", 0.005).reset_index(), {}),
         "long_tasks": (_scores(tasks), {}),
@@ -63,15 +64,21 @@ def _rows(stage: str) -> pd.DataFrame:
     )
 
 
-def _by_length(table: pd.DataFrame, figure_name: str, style: str) -> StyledFigure:
-    parts = table.groupby("length")
-    options: Any = {"columns": len(parts), "sharey": True, "squeeze": False}
-    with canvas(style, "page", aspect=0.36, **options) as (figure, axes):
-        for ax, (length, part) in zip(axes[0], parts, strict=True):
+def _by_case(table: pd.DataFrame, figure_name: str, style: str) -> StyledFigure:
+    """A panel for each model and length. The legend takes the place after the last."""
+    parts = table.groupby(["model", "length"])
+    rows = len(parts) // 3 + 1
+    options: Any = {"rows": rows, "columns": 3, "sharex": True, "sharey": True}
+    with canvas(style, "page", aspect=0.3 * rows, **options) as (figure, axes):
+        for ax, ((model, length), part) in zip(axes.flat, parts, strict=False):
             plots.curves(ax, part, figure_name, legend=False, bands=figure_name == "score")
-            ax.set_title(f"{length:,} tokens", size="medium")
-            ax.label_outer()
-        legend_beside(ax)
+            ax.set_title(f"{model}, {length:,} tokens", size="medium")
+            ax.set_ylabel(ax.get_ylabel() * ax.get_subplotspec().is_first_col())
+        lines = {line.get_label(): line for ax in axes.flat for line in ax.lines}
+        for ax in axes.flat[len(parts) :]:
+            ax.axis("off")
+        names = in_order(name for name in lines if not name.startswith("_"))
+        ax.legend([lines[name] for name in names], names, loc="center")
     return figure
 
 
@@ -104,3 +111,15 @@ def _scores(table: pd.DataFrame) -> pd.DataFrame:
             words = {name: f"{100 * score:.1f}" for name, score in scores.items()}
             rows.append(place | words | {"against dense": "" if rule == "dense" else change})
     return pd.DataFrame(rows)
+
+
+def _calibrations(table: pd.DataFrame) -> pd.DataFrame:
+    """Each calibration's KL on each text, beside that of one δ at the same traffic."""
+    rows = []
+    calibrated: Any = table[table.method.str.endswith("-calibrated")].sort_values("method")
+    for x in calibrated.itertuples():
+        place = {"model": x.model, "method": x.method.removesuffix("-calibrated"), "task": x.task}
+        one = table[(table[list(place)] == pd.Series(place)).all(axis=1)].sort_values("traffic")
+        kl = np.exp(np.interp(np.log(x.traffic), np.log(one.traffic), np.log(one.kl)))
+        rows.append([*place.values(), f"{x.traffic:.3f}", f"{x.kl:.4f}", f"{kl:.4f}"])
+    return pd.DataFrame(rows, columns=["model", "preset", "text", "traffic", "KL", "KL of one δ"])

@@ -22,6 +22,7 @@ from ffd_lab.traces.steps import with_even_tails
 
 _LEVELS = np.array([*np.arange(0, 10, 0.5), 10, 11, 12, 14, 17, 21, 30])
 _LEAN = 1.5  # nats by which one query head may stand out from its group
+_BELOW_ONE_DELTA = 1.0  # nats
 _REPORTED = ("error", "error_p95", "error_max", "traffic", "kept", "tokens")
 
 
@@ -120,7 +121,9 @@ def fit(
     options: dict[str, Any] = {"jobs": jobs, "client": client, "progress": progress}
     weights = _sensitivity(inputs)
     candidates, figures = _measure(inputs, config, weights, **options)
-    choice = iter(allocate(np.concatenate(list(figures.values())), target))
+    every = np.concatenate(list(figures.values()))
+    allowed = candidates.min(axis=1) >= (_least_delta(every, target) if weights else 0)
+    candidates, choice = candidates[allowed], iter(allocate(every[:, allowed], target))
     delta = {
         layer: np.concatenate([candidates[next(choice)] for _ in of_layer]).tolist()
         for layer, of_layer in figures.items()
@@ -160,6 +163,17 @@ def allocate(figures: np.ndarray, target: Mapping[str, float]) -> np.ndarray:
         middle = (low + high) / 2
         low, high = (low, middle) if reached(middle) <= goal else (middle, high)
     return choice(high)
+
+
+def _least_delta(figures: np.ndarray, target: Mapping[str, float]) -> float:
+    """A little below the one δ that meets the target, from figures as `allocate` takes them.
+
+    A head that hardly matters in the fitted text may matter in the next, as copying does in code.
+    """
+    ((name, goal),) = target.items()
+    means = figures[:, : len(_LEVELS), ("error", "traffic").index(name)].mean(axis=0)
+    meeting = _LEVELS[means <= goal]
+    return meeting[0 if name == "error" else -1] - _BELOW_ONE_DELTA if len(meeting) else 0.0
 
 
 def _sensitivity(inputs: list[Source]) -> dict[int, np.ndarray]:

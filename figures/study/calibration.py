@@ -7,10 +7,12 @@ from fidelity import COLUMNS, evaluated
 
 import ffd_lab as ffd
 
-ONE_DELTA = {"centered": (4, 5, 6, 7, 8), "lean": (4, 5, 6, 7)}
+ONE_DELTA = {"centered": (4, 5, 6, 7, 8), "lean": (5, 5.5, 6, 6.5, 7)}
 
 
 def run(model, folder):
+    if model != "smol-135m":  # the others take hours
+        return
     other, fitted = tuning(model)
     tokens, rules = MODELS[model][2][0], []
     for preset, deltas in ONE_DELTA.items():

@@ -10,7 +10,7 @@ import ffd_lab as ffd
 def run(model, folder):
     tables = []
     for case in cases(model, MODELS[model][2][-1]):
-        if not (path := folder / f"{case}-paper.csv").exists():
+        if not (path := folder / f"{case}-findings.csv").exists():
             ffd.tables.write(ffd.figures.paper.findings(ffd.traces.load(case.trace(folder))), path)
         tables.append(ffd.tables.read(path).assign(length=case.tokens, text=case.text))
     keep("study_paper", model, pd.concat(tables))
