@@ -148,6 +148,14 @@ def test_a_head_that_matters_more_gets_a_higher_delta():
     assert "weighed by their effect" in found[0].report()
 
 
+def test_a_head_that_seems_not_to_matter_still_keeps_a_fair_delta():
+    trace, config = small_trace(1000), Config.lean()
+    trace.info["sensitivity"] = dict.fromkeys("01", [1, 1, 0, 0])
+    found = fit(trace, config=config, traffic=0.3, progress=False)
+    rows = ffd.sweeps.summary(ffd.sweep(trace, config, delta=np.arange(0, 10, 0.5), progress=False))
+    assert np.min(list(found.delta.values())) == rows.value[rows.traffic <= 0.3].max() - 1 > 0
+
+
 @pytest.mark.parametrize(("kl", "same"), [(0.1, False), (0.3, True)])
 def test_a_calibration_that_loses_to_one_delta_gives_way_to_it(monkeypatch, kl, same):
     from tiny_models import tiny
