@@ -8,6 +8,8 @@ import ffd_lab as ffd
 
 
 def run(model, folder):
+    if model == "smol-1.7b":  # with its 768 KV heads, it takes too long
+        return
     tables = []
     for case in cases(model, MODELS[model][2][-1]):
         if not (path := folder / f"{case}-findings.csv").exists():
