@@ -68,7 +68,7 @@ def _by_case(table: pd.DataFrame, figure_name: str, style: str) -> StyledFigure:
     """A panel for each model and length. The legend takes the place after the last."""
     parts = table.groupby(["model", "length"])
     rows = len(parts) // 3 + 1
-    options: Any = {"rows": rows, "columns": 3, "sharex": True, "sharey": True}
+    options: Any = {"rows": rows, "columns": 3, "sharey": True}
     with canvas(style, "page", aspect=0.3 * rows, **options) as (figure, axes):
         for ax, ((model, length), part) in zip(axes.flat, parts, strict=False):
             plots.curves(ax, part, figure_name, legend=False, bands=figure_name == "score")
