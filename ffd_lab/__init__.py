@@ -3,6 +3,7 @@
 Shapes everywhere: B sequences, Hq query heads, Hkv KV heads, G = Hq / Hkv, T tokens, D channels.
 """
 
+import os
 from typing import TYPE_CHECKING
 
 import lazy_loader
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Config", "KVCache", "Result", "calibrate", "decode", "sweep"]
 
+_PROCESS = os.getpid()  # any other that has this module was forked
 _SUBMODULES = (
     "bench",
     "course",

@@ -111,18 +111,30 @@ def check_finite(name: str, x: Array, limit: float) -> None:
     elif _is_within(to_numpy(x), limit):
         return
     x = to_numpy(x)
-    index = np.unravel_index(np.argmax(_magnitudes(x) > _limit_bits(x.dtype, limit)), x.shape)
+    index = np.unravel_index(np.argmax(_magnitudes(x) > limit_bits(x.dtype, limit)), x.shape)
     raise ValueError(
         f"{name} must be finite and within ±{limit:g}, got {float(x[index])} at index "
         f"{[int(i) for i in index]}"
     )
 
 
+def check_tokens(k: Array, v: Array, counts: list[int]) -> None:
+    """The first counts[b] tokens of each sequence b of k and v [B, Hkv, T, D] can be stored."""
+    if in_graph_capture(k):  # a graph cannot wait for the answer
+        return
+    for name, x, limit in (("k", k, KEY_LIMIT), ("v", v, VALUE_LIMIT)):
+        if min(counts) == x.shape[2]:
+            check_finite(name, x, limit)
+        else:
+            for b, count in enumerate(counts):
+                check_finite(f"{name}[{b}]", x[b, :, :count], limit)
+
+
 def _is_within(x: np.ndarray, limit: float) -> bool:
     if x.size > 1 << 18:  # halves, so that temporaries stay small
         halves = np.array_split(x, 2, axis=next(i for i, n in enumerate(x.shape) if n > 1))
         return all(_is_within(half, limit) for half in halves)
-    return _magnitudes(x).max(initial=0) <= _limit_bits(x.dtype, limit)
+    return _magnitudes(x).max(initial=0) <= limit_bits(x.dtype, limit)
 
 
 def _magnitudes(x: np.ndarray) -> np.ndarray:
@@ -131,5 +143,5 @@ def _magnitudes(x: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _limit_bits(dtype: np.dtype, limit: float) -> int:
+def limit_bits(dtype: np.dtype, limit: float) -> int:
     return int(_magnitudes(np.array([min(limit, float(ml_dtypes.finfo(dtype).max))], dtype))[0])

@@ -81,7 +81,8 @@ def check_agreement(backend, q, k, v, config, scale=None, cache=None):
     above = above.reshape(*k.shape[:2], q.shape[1] // k.shape[1], above.shape[-1]).max(axis=2)
     assert np.all(np.abs(above[kept != expected.kept]) <= margin)
 
-    truth, mass = reference.sparse_attention(expected._scores, kept, wide(v), config)
+    values = reference.stored_values(_arrays.to_numpy(v), config)
+    truth, mass = reference.sparse_attention(expected._scores, kept, values, config)
     rounding = float(ml_dtypes.finfo(_arrays.to_numpy(q).dtype).eps)
     tolerance = (rounding + margin / 4) * np.abs(wide(v)).max()
     np.testing.assert_allclose(wide(result.output), truth.reshape(q.shape), rtol=0, atol=tolerance)

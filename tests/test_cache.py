@@ -13,7 +13,7 @@ import ffd_lab as ffd
 from ffd_lab import Config, KVCache, reference
 
 
-@pytest.mark.parametrize("preset", ["paper", "centered"])
+@pytest.mark.parametrize("preset", ["paper", "centered", "fast"])
 @pytest.mark.parametrize(("bits", "dtype"), [(1, "float32"), (2, "float16"), (4, "bfloat16")])
 def test_the_cache_holds_the_references_very_bits(backend, preset, bits, dtype):
     config = Config.preset(preset, bits=bits, page_size=64)
@@ -23,7 +23,7 @@ def test_the_cache_holds_the_references_very_bits(backend, preset, bits, dtype):
     for stored, expected in zip(pages, reference.seal(k[0, :, :192], config), strict=True):
         np.testing.assert_array_equal(wide(stored), wide(expected))
     np.testing.assert_array_equal(wide(tail), wide(k[0, :, 192:]))
-    np.testing.assert_array_equal(wide(values), wide(v[0]))
+    np.testing.assert_array_equal(wide(values), reference.stored_values(v[0], config))
 
 
 def test_appending_in_pieces_equals_building_at_once(backend):
@@ -58,17 +58,17 @@ def test_any_ragged_appends(pieces):
 
 
 def test_the_cache_is_really_packed(backend):
-    _, k, v = peaked(128 * 2 + 5, dim=32, dtype="float16")
+    _, k, v = peaked(128 * 7 + 5, dim=32, dtype="float16")
     cache = backend.cache(k, v, Config.centered())
     per_page = 128 * 32 * (2 + 8 + 16) // 8 + 2 * 32 * 2
-    assert cache.nbytes == 2 * per_page + 5 * 32 * 4
+    assert cache.nbytes == 7 * per_page + 5 * 32 * 4
     store = cache._store
     arrays = (
-        store.tensors[:6]
+        store.tensors[:-2]
         if backend.name == "triton"
         else [store.tail, *(x.array for x in store.paged.values())]
     )
-    assert sum(x.nbytes for x in arrays) == cache.allocated_bytes == 3 * per_page + 128 * 32 * 2
+    assert sum(x.nbytes for x in arrays) == cache.allocated_bytes == 8 * per_page + 128 * 32 * 2
 
 
 def test_growth_is_geometric_and_tight():
@@ -210,3 +210,12 @@ def test_append_crop_and_reorder_against_plain_lists(backend):
         with pytest.raises(ValueError, match=r"tokens|sequences"):
             bad()
     assert contents(cache) == before
+
+
+def test_results_pickle_in_full(backend):
+    q, k, v = peaked(300, dim=16)
+    result = ffd.decode(backend.put(q), backend.cache(k, v, Config.fast(5)))
+    twin = pickle.loads(pickle.dumps(result))
+    assert twin.reads == result.reads
+    for name in ("output", "kept", "skipped_mass"):
+        np.testing.assert_array_equal(wide(getattr(twin, name)), wide(getattr(result, name)))

@@ -150,7 +150,7 @@ def test_a_head_that_matters_more_gets_a_higher_delta():
 
 def test_a_head_that_seems_not_to_matter_still_keeps_a_fair_delta():
     trace, config = small_trace(1000), Config.lean()
-    trace.info["sensitivity"] = dict.fromkeys("01", [1, 1, 0, 0])
+    trace.info["sensitivity"] = {layer: [1, 1, 0, 0] for layer in "01"}
     found = fit(trace, config=config, traffic=0.3, progress=False)
     rows = ffd.sweeps.summary(ffd.sweep(trace, config, delta=np.arange(0, 10, 0.5), progress=False))
     assert np.min(list(found.delta.values())) == rows.value[rows.traffic <= 0.3].max() - 1 > 0

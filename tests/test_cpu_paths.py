@@ -1,47 +1,85 @@
-"""The CPU kernel's other vector paths. Numba fixes its target on import, so each gets a process."""
+"""The CPU kernel on other processors, and in other processes."""
 
 import sys
 
+import joblib
+import numpy as np
 import pytest
-from support import python
+from support import peaked, python
 
+import ffd_lab as ffd
+from ffd_lab.kernels.cpu import append, kernel
+from ffd_lab.kernels.cpu.compiler import assembly
 from ffd_lab.kernels.cpu.paths import environments
-from ffd_lab.kernels.cpu.target import PATH
+from ffd_lab.kernels.cpu.plan import Plan
+from ffd_lab.kernels.cpu.target import Target, host
 
 pytestmark = pytest.mark.slow
+
+# Every case compiles a kernel, so other paths get the tests in which a path could differ.
+FOR_EACH_PATH = "cpu and (random or overflow or its_settings or very_bits or largest or real)"
 
 
 @pytest.mark.parametrize("path", ["portable", "avx2", "avx2+vnni", "avx512"])
 def test_the_kernel_tests_pass_on_another_path(path):
-    if path == PATH:
+    if path == host().path:
         pytest.skip("the other tests run on this path")
     if not (target := environments().get(path)):
         pytest.skip(f"this processor cannot run {path}")
-    code = "from ffd_lab.kernels.cpu.target import PATH; print(PATH)"
+    code = "from ffd_lab.kernels.cpu.target import host; print(host().path)"
     assert python("-c", code, **target).stdout.strip() == path
-    python(
-        "-m",
-        "pytest",
-        "-xq",
-        "-p",
-        "no:cacheprovider",
-        "tests/test_kernels.py",
-        "-k",
-        "cpu",
-        **target,
-    )
+    files = "tests/test_kernels.py", "tests/test_cache.py"
+    python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *files, "-k", FOR_EACH_PATH, **target)
 
 
-def test_compiled_code_is_cached_on_disk():
+@pytest.mark.parametrize("preset", ["paper", "centered", "fast"])
+def test_it_compiles_for_apple_silicon_with_sdot(preset):
+    apple = Target("arm64-apple-darwin23.0.0", "apple-m1", "")
+    plan = Plan(apple, ffd.Config.preset(preset), "float16", 64, 64, group=4)
+    assert apple.path == "neon+sdot"
+    assert assembly(kernel.step, plan).count("sdot") >= 64
+    assert "fdiv" in assembly(append.append, plan)
+
+
+def test_an_arm_processor_without_sdot_gets_none():
+    older = Target("aarch64-unknown-linux-gnu", "cortex-a72", "+neon")
+    plan = Plan(older, ffd.Config.fast(), "float16", 64, 64, group=4)
+    assert older.path == "portable"
+    assert "sdot" not in assembly(kernel.step, plan)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+def test_a_forked_worker_decodes_after_its_parent_has():
     code = """if True:
-        import ffd_lab as ffd
-        from ffd_lab.kernels.cpu.kernel import step
-        q, k, v = ffd.traces.example().inputs(2)
-        ffd.decode(q, ffd.KVCache.from_arrays(k, v, ffd.Config()))
-        print(step.stats.cache_misses.total(), step.stats.cache_hits.total())
+        import multiprocessing, numpy as np, ffd_lab as ffd
+        q, k, v = ffd.traces.example().inputs(18)
+        def decoded(preset):
+            return ffd.decode(q, ffd.KVCache.from_arrays(k, v, ffd.Config.preset(preset)))
+        here = [decoded("fast")]
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            there = pool.map_async(decoded, ["fast", "centered"]).get(timeout=120)
+        for a, b in zip([*here, decoded("centered")], there, strict=True):
+            assert a.reads == b.reads
+            np.testing.assert_allclose(np.float32(a.output), np.float32(b.output), atol=2e-3)
     """
-    python("-c", code)
-    assert python("-c", code).stdout.split() == ["0", "1"]
+    python("-c", code, NUMBA_NUM_THREADS="2")
+
+
+def grown(cache, q, k, v):
+    cache.append(k, v)
+    return cache, ffd.decode(q, cache)
+
+
+def test_caches_and_results_pass_through_joblibs_workers():
+    q, k, v = peaked(3000, kv_heads=2)
+    start, rest = (k[:, :, :2000], v[:, :, :2000]), (k[:, :, 2000:], v[:, :, 2000:])
+    cache = ffd.KVCache.from_arrays(*start, ffd.Config.fast(7))
+    # With max_nbytes=0, every array arrives as a read-only memory map.
+    [(back, result)] = joblib.Parallel(2, max_nbytes=0)([joblib.delayed(grown)(cache, q, *rest)])
+    expected = grown(cache, q, *rest)[1]
+    for found in (result, ffd.decode(q, back)):
+        np.testing.assert_array_equal(found.kept, expected.kept)
+        np.testing.assert_allclose(found.output, expected.output, atol=1e-5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

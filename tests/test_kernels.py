@@ -6,16 +6,17 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import check_agreement, dense, peaked, wide
+from support import Backend, check_agreement, contents, dense, peaked, wide
 
 import ffd_lab as ffd
 from ffd_lab import Config
 from ffd_lab.reference.explain import relative_error
+from ffd_lab.reference.quantize import stored_values
 
 PRESETS = {"paper": Config.paper(3), "released": Config.released(5), "centered": Config.centered(5)}
-PRESETS["lean"] = Config.lean(0.5)
+PRESETS |= {"lean": Config.lean(0.5), "fast": Config.fast(6)}
 presets = pytest.mark.parametrize("config", PRESETS.values(), ids=PRESETS)
-KINDS = {name: PRESETS[name] for name in ("paper", "centered", "lean")}
+KINDS = {name: PRESETS[name] for name in ("paper", "centered", "lean", "fast")}
 each_kind = pytest.mark.parametrize("config", KINDS.values(), ids=KINDS)
 
 
@@ -68,6 +69,7 @@ def test_lengths_around_a_page(backend, tokens, config):
     q, k, v = peaked(tokens)
     result = check_agreement(backend, q, k, v, config)
     if tokens < 128:
+        v = stored_values(v, config)
         np.testing.assert_allclose(wide(result.output), dense(q, k, v), atol=2e-5)
         assert (result.kept.shape[-1], result.kept_fraction, result.traffic) == (0, 1, 1)
 
@@ -84,7 +86,9 @@ def test_all_zeros(backend, config):
     q, k, v = peaked(300)
     for inputs in ((q * 0, k, v), (q, k * 0, v)):
         output = check_agreement(backend, *inputs, replace(config, delta=6)).output
-        np.testing.assert_allclose(wide(output), dense(*inputs), atol=1e-5)
+        np.testing.assert_allclose(
+            wide(output), dense(*inputs[:2], stored_values(v, config)), atol=1e-5
+        )
 
 
 @each_kind
@@ -124,7 +128,7 @@ def test_scores_in_the_hundreds(kernel, config, sign):
 def test_the_largest_inputs_stay_finite(backend):
     q, k, v = peaked(300)
     q, k, v = np.sign(q) * 32000, np.sign(k) * 32000, v * 1e28
-    for config in (Config.paper(bits=1), Config.centered(), Config.lean()):
+    for config in (Config.paper(bits=1), Config.centered(), Config.lean(), Config.fast()):
         assert np.isfinite(
             wide(ffd.decode(backend.put(q), backend.cache(k, v, config)).output)
         ).all()
@@ -196,17 +200,18 @@ def test_keeping_everything_is_within_half_a_percent_of_dense(backend, example):
 
 def test_random_cases(kernel):
     rng = np.random.default_rng(7)
-    for seed in range(6 if kernel.where != "cpu" else 150):
+    for seed in range(6 if kernel.where != "cpu" else 24):
         page = 2 ** int(rng.integers(4, 9))
-        config = Config.preset(
-            str(rng.choice(["paper", "centered", "lean"])),
-            float(rng.uniform(0, 8)),
-            bits=int(rng.choice([1, 2, 4])),
-            residual=str(rng.choice(["fp8", "int8", "none"])),
-            page_size=page,
-            block_size=min(page, 2 ** int(rng.integers(9))),
-            sink_tokens=int(rng.integers(1, 40)),
-        )
+        preset = str(rng.choice(["paper", "centered", "lean", "fast"]))
+        settings = {"bits": int(rng.choice([1, 2, 4])), "page_size": page}
+        if preset == "fast":
+            settings |= {"scan_channels": rng.uniform(0.05, 1), "block_size": 2 ** rng.integers(4)}
+            settings["sink_tokens"] = int(rng.integers(1, 17))
+        else:
+            settings["residual"] = str(rng.choice(["fp8", "int8", "whole", "none"]))
+            settings["block_size"] = min(page, 2 ** int(rng.integers(9)))
+            settings["sink_tokens"] = int(rng.integers(1, 40))
+        config = Config.preset(preset, float(rng.uniform(0, 8)), **settings)
         sizes = dict(
             zip(
                 ("batch", "kv_heads", "group", "dim"),
@@ -215,9 +220,10 @@ def test_random_cases(kernel):
             )
         )
         dtype = str(rng.choice(["float16", "bfloat16", "float32"]))
-        check_agreement(
-            kernel, *peaked(int(rng.integers(1, 5 * page)), **sizes, dtype=dtype, seed=seed), config
-        )
+        # Each case compiles a CPU kernel, so that gets several lengths from it.
+        for longest in (5 * page,) if kernel.where != "cpu" else (2 * page, 5 * page, 2500):
+            tokens = int(rng.integers(1, longest))
+            check_agreement(kernel, *peaked(tokens, **sizes, dtype=dtype, seed=seed), config)
 
 
 def test_offsets_past_2_to_the_31(kernel, monkeypatch):
@@ -272,3 +278,46 @@ def test_mean_values_follow_appends_crops_and_reorders(kernel):
     for start, stop in pairwise([16, 23, 31, 32, 40, 700]):
         cache.append(kernel.put(k[:, :, start:stop]), kernel.put(v[:, :, start:stop]))
     assert wide(check_agreement(kernel, q, k, v, config, cache=cache).skipped_mass).min() > 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"scan_channels": 0.6, "bits": 4, "page_size": 16, "mean_of": "page", "block_size": 2},
+        {"scan_channels": 0.1, "bits": 1, "page_size": 512, "exact_sink": False},
+        {"scan_channels": 1, "pseudo_max": "refined", "value_bits": 16, "sink_tokens": 7},
+        {"residual": "fp8", "scan_channels": 1, "compensate": False, "quantizer": "symmetric"},
+        {"pseudo_max": "recent", "page_size": 1024, "block_size": 256, "sink_tokens": 0}
+        | {"keep_last_page": True},
+    ],
+    ids=str,
+)
+def test_fast_and_its_settings(changes):
+    cpu, config = Backend("cpu"), Config.fast(6, **changes)
+    for pages in (0.5, 1, 2.3, 3, 4.9, 11 + 2048 / config.page_size):
+        q, k, v = peaked(int(pages * config.page_size), kv_heads=2, group=3, dim=72, offset=0.3)
+        cache = cpu.cache(k, v + 1, config)
+        assert contents(cache) == contents(Backend("reference").cache(k, v + 1, config))
+        result = check_agreement(cpu, q, k, v + 1, config, cache=cache)
+    assert 0 < result.kept_fraction < 1
+
+
+def test_fast_on_a_long_real_context():
+    trace = ffd.traces.long_example()
+    for step, delta in enumerate((7, 9)):
+        inputs = trace.inputs(trace.layers[0], step)
+        assert check_agreement(Backend("cpu"), *inputs, Config.fast(delta)).kept_fraction < 0.2
+
+
+def test_the_one_mean_value_follows_crops_and_reorders(kernel):
+    config = Config.fast(5)
+    q, k, v = peaked(1300, batch=2, group=3, dim=16, offset=0.3)
+    v += np.arange(2)[:, None, None, None]
+    cache = kernel.cache(k[::-1, :, :128], v[::-1, :, :128], config)
+    cache.append(kernel.put(k[:, :, :300]), kernel.put(v[:, :, :300] * 1e20))
+    cache.crop(300)
+    cache.reorder([1, 0])
+    for piece in (np.s_[:, :, 128:200], np.s_[:, :, 200:]):
+        cache.append(kernel.put(k[piece]), kernel.put(v[piece]))
+    assert wide(check_agreement(kernel, q, k, v, config, cache=cache).skipped_mass).max() > 0.01

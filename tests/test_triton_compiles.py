@@ -18,6 +18,7 @@ from ffd_lab.kernels.gpu.store import TritonStore
 CASES = {
     "llama": (Config.centered(), "float16", 4, 128),
     "paper": (Config.paper(), "bfloat16", 4, 128),
+    "fast": (Config.fast(), "float16", 3, 64),
     "odd": (Config.released(bits=4), "float32", 7, 80),
 }
 
@@ -46,6 +47,10 @@ def test_interpreting_and_compiling_share_a_process(tmp_path, monkeypatch):
 def test_main_shapes_do_not_spill_and_load_16_bytes(architecture, case):
     row, dim = gpu_report.row(architecture, *case), SHAPES[case[0]][2]
     assert row["spilled_bytes"] == 0
+    if case[1] == "fast":  # a quarter of the codes, and a byte for a value
+        assert row["scan_loads"].startswith("2×16B")
+        assert row["attend_loads"].startswith("8×16B")
+        return
     # Among a warp's 32 threads, these are all of a page's codes and a tile's residuals and values.
     assert row["scan_loads"].split()[0] == f"{128 * dim // 4 // (32 * 16)}×16B"
     assert row["attend_loads"] == f"{16 * dim * 3 // (32 * 16)}×16B"
@@ -72,3 +77,9 @@ def test_the_dense_baseline_compiles():
     card, k = AbsentCard(90), torch.zeros(1, 8, 1 << 16, 128, dtype=torch.float16)
     dense_decode(k[:, :4, :8].reshape(1, 32, 128), k, k, device=card)
     assert [MachineCode.read(kernel).spilled_bytes for kernel in card.compiled] == [0, 0]
+
+
+@pytest.mark.parametrize("config", [Config.centered(), Config.fast()], ids=["centered", "fast"])
+def test_the_next_pages_codes_are_prefetched(config):
+    scan, _ = compile_step(90, config, "float16")["split_kernel"].loops()
+    assert any(opcode.startswith("CCTL") and "PF" in opcode for opcode in scan)

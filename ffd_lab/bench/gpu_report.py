@@ -20,6 +20,7 @@ CASES = [
     ("llama-8b", "paper", "bfloat16"),
     ("smollm2", "centered", "bfloat16"),
     ("llama-8b", "lean", "float16"),
+    ("llama-8b", "fast", "bfloat16"),
 ]
 
 

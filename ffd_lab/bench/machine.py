@@ -18,9 +18,13 @@ def describe(backend: str) -> dict[str, str | int]:
         hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
         packages, details = ("torch", "triton"), {"cuda": str(torch.version.cuda)}
     else:
-        from ffd_lab.kernels.cpu.target import PATH
+        from ffd_lab.kernels.cpu.target import host
 
-        hardware, packages, details = processor_name(), ("torch", "numba"), {"vector_path": PATH}
+        hardware, packages, details = (
+            processor_name(),
+            ("torch", "numba"),
+            {"vector_path": host().path},
+        )
     versions = [f"ffd_lab {ffd_lab.__version__}", f"python {platform.python_version()}"]
     return {
         "hardware": hardware,

@@ -59,9 +59,9 @@ def _cpu() -> str:
     _decodes("cpu")
     import numba
 
-    from ffd_lab.kernels.cpu.target import PATH
+    from ffd_lab.kernels.cpu.target import host
 
-    return f"numba {numba.__version__}, the {PATH} path, {numba.get_num_threads()} threads"
+    return f"numba {numba.__version__}, the {host().path} path, {numba.get_num_threads()} threads"
 
 
 def _triton() -> str:

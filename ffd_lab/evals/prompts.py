@@ -26,6 +26,7 @@ class Prompts:
         self, samples: Sequence[Sample], rules: Collection[Method], path: PathLike | None
     ) -> None:
         self._rules, self._path = list(rules), path
+        self._has_many = len(samples) > 1
         self._needs_history = any(rule.needs_history for rule in rules)
         self._text = None if path is None else self._one_text(samples)
         self._shared: list[int] = []  # the tokens that stay in the cache from sample to sample
@@ -79,6 +80,8 @@ class Prompts:
     def _packed_cache(self, config: Config) -> Iterator[Any]:
         cache, shared = copy(self._cache), len(self._shared)
         if config not in self._packed:
+            if not self._has_many:  # the others would only take memory
+                self._packed.clear()
             layers = [PackedLayer(KVCache(config)) for _ in cache.layers]
             for layer, stock in zip(layers, cache.layers, strict=True):
                 layer.append(stock.keys[:, :, :shared], stock.values[:, :, :shared], None)

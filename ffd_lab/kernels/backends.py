@@ -4,6 +4,7 @@ import warnings
 from dataclasses import fields
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from ffd_lab._arrays import Array, on_gpu
 from ffd_lab._checks import require
@@ -18,13 +19,16 @@ _STORES = {
     "triton": ("gpu.store", "TritonStore"),
 }
 # What a kernel supports, or None for any value. A setting that is not here must be its default.
-_BOTH = dict.fromkeys(("delta", "block_size", "sink_tokens", "keep_last_page", "compensate"))
+_BOTH: dict[str, Any] = dict.fromkeys(("delta", "block_size", "sink_tokens", "keep_last_page"))
+_BOTH |= dict.fromkeys(("compensate", "mean_of", "scan_channels", "value_bits", "exact_sink"))
 _BOTH |= {"bits": (1, 2, 4), "quantizer": ("symmetric", "centered")}
-_BOTH |= {"residual": ("fp8", "int8", "none"), "pseudo_max": ("scan", "refined", "recent")}
+_BOTH |= {"residual": ("fp8", "int8", "whole", "none")}
+_BOTH |= {"pseudo_max": ("scan", "refined", "recent", "sampled")}
 _SUPPORTED = {
     "cpu": _BOTH | {"page_size": (16, 32, 64, 128, 256, 512, 1024)},
     "triton": _BOTH | {"page_size": (16, 32, 64, 128, 256)},
 }
+_TRITON_TILE = 16
 _LARGEST_TRITON_HEAD = 256
 
 
@@ -42,6 +46,16 @@ def missing_setting(backend: str, config: Config, head_dim: int = 1) -> str | No
     if config.pseudo_max != "scan" and not (config.sink_tokens or config.keep_last_page):
         # Every block could then fall short, and only a second pass could find the best one.
         return f"pseudo_max={config.pseudo_max!r} with neither sink_tokens nor keep_last_page"
+    if config.pseudo_max == "sampled" and config.sink_tokens > config.page_size:
+        return "pseudo_max='sampled' with more than a page of sink_tokens"
+    if backend == "triton" and config.exact_sink != (config.pseudo_max == "sampled"):
+        return "only one of exact_sink and pseudo_max='sampled'"
+    if (
+        backend == "triton"
+        and config.exact_sink
+        and max(config.sink_tokens, 2 * config.block_size) > _TRITON_TILE
+    ):
+        return "exact_sink with more than 16 sink_tokens, or with blocks of more than 8"
     if backend == "triton" and head_dim > _LARGEST_TRITON_HEAD:
         return f"a head size D={head_dim} (it takes up to {_LARGEST_TRITON_HEAD})"
     return None

@@ -136,12 +136,11 @@ class KVCache:
         store, backend = self._store, self._backend
         if store is not None:
             _check_fit(store, k, dtype)
-        if not _arrays.in_graph_capture(k):  # a graph cannot wait for the answer
-            _check_tokens("k", k, counts, _arrays.KEY_LIMIT)
-            _check_tokens("v", v, counts, _arrays.VALUE_LIMIT)
         if store is None:
             backend = backends.choose_backend(backend, self._config, k)
             store = backends.new_store(backend, self._config, k, dtype)
+        if not store.checks_values:
+            _arrays.check_tokens(k, v, counts)
         store.reserve(max(map(sum, zip(store.current_lengths(), counts, strict=True))))
         store.append(k, v, counts)
         self._store, self._backend = store, backend
@@ -156,11 +155,3 @@ def _check_fit(store: Store, k: Array, dtype: str) -> None:
         )
     if dtype != store.dtype:
         raise ValueError(f"k and v must be {store.dtype}, like the cache, got {k.dtype}")
-
-
-def _check_tokens(name: str, x: Array, counts: list[int], limit: float) -> None:
-    if min(counts) == x.shape[2]:
-        _arrays.check_finite(name, x, limit)
-    else:
-        for b, count in enumerate(counts):
-            _arrays.check_finite(f"{name}[{b}]", x[b, :, :count], limit)

@@ -33,7 +33,7 @@ def decode(
         which = "" if store is None or store.batch == 1 else f" for lengths {store.lengths}"
         raise ValueError(f"the cache is empty{which}: every sequence needs at least one token")
     _arrays.check_query(q, store.batch, store.kv_heads, store.head_dim)
-    if not _arrays.on_gpu(q):
+    if not (store.checks_values or _arrays.on_gpu(q)):
         _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
     delta = store.config.delta if delta is None else check_deltas(delta, q.shape[1])
     return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store.config)

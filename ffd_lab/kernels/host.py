@@ -1,5 +1,8 @@
 """The cache in main memory, and the reference's step on it."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from ffd_lab import reference
@@ -30,7 +33,6 @@ class HostStore(Store):
             "residual": GrowingArray(shapes["residual"], np.uint8),
             "v": GrowingArray(shapes["v"], np.int8 if config.value_bits == 8 else FLOATS[dtype]),
             "units": GrowingArray(shapes["units"], FLOATS["bfloat16"]),
-            "means": GrowingArray(shapes["means"], FLOATS[dtype]),
         }
         self.tail = np.zeros(shapes["v"], FLOATS[dtype])
         self.sink = self.tail[:, :, : exact_keys(config)].copy()
@@ -70,8 +72,7 @@ class HostStore(Store):
                 kept[b, h, : len(chosen)] = chosen
                 mass[b, h] = skipped
         skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
-        lengths = self.lengths
-        return Step(output.reshape(q.shape), lambda: (kept, lengths), skipped_mass)
+        return Step(output.reshape(q.shape), partial(_as_given, kept, self.lengths), skipped_mass)
 
     def select(self, sequences: list[int]) -> None:
         used = max(self.lengths) // self.config.page_size + 1
@@ -84,6 +85,11 @@ class HostStore(Store):
         self.tail, self.sink = self.tail[sequences], self.sink[sequences]
         self.batch = len(sequences)
         self.lengths = [self.lengths[b] for b in sequences]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """joblib hands its workers read-only arrays, and appends write."""
+        arrays = {name: np.array(x) for name, x in state.items() if isinstance(x, np.ndarray)}
+        vars(self).update(state | arrays)
 
     def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
         for b, keys in tails.items():
@@ -125,9 +131,6 @@ class HostStore(Store):
             packed["residual"] = pages.residual.view(np.uint8)
         for name, array in packed.items():
             self.paged[name].array[where] = np.moveaxis(array, 2, 0)
-        if self.paged["means"].array.size and self.config.value_bits == 16:  # for the kernel
-            values = self.paged["v"].array[where].astype(np.float32)
-            self.paged["means"].array[where] = values.mean(axis=-2, keepdims=True)
 
     def _pack(self, codes: np.ndarray) -> np.ndarray:
         bits = self.config.bits
@@ -150,3 +153,7 @@ class HostStore(Store):
 
     def _fetch(self, name: str, index: tuple) -> np.ndarray:
         return (self.paged[name].array if name in self.paged else getattr(self, name))[index]
+
+
+def _as_given(kept: np.ndarray, lengths: list[int]) -> tuple[np.ndarray, list[int]]:
+    return kept, lengths  # a lambda would not pickle

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_HUGE_PAGE = 2 << 20
+
 
 class GrowingArray:
     """`array` lies in mapped memory: aligned, zeroed, and costing nothing until it is written.
@@ -23,6 +25,8 @@ class GrowingArray:
         old_shape, dtype = self.array.shape, self.array.dtype
         shape = (max(rows, old_shape[0]), *old_shape[1:])
         size = max(1, math.prod(shape) * dtype.itemsize)
+        if size > _HUGE_PAGE:  # Linux aligns a mapping of whole huge pages
+            size += -size % _HUGE_PAGE
         del self.array  # a mapping cannot move while an array points into it
         try:
             self._enlarge(size)

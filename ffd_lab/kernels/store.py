@@ -40,6 +40,8 @@ class Store(ABC):
         sink        [B, Hkv, sink_tokens, C]        with exact_sink, the first keys
     """
 
+    checks_values = False  # whether it refuses NaN and what is too large by itself
+
     def __init__(self, config: Config, k: Array, dtype: str) -> None:
         self.config = config
         self.batch, self.kv_heads, _, self.head_dim = k.shape

@@ -1,30 +1,34 @@
-"""A small notation for writing vector code as LLVM IR, callable from Numba.
+"""A small notation for writing vector code as LLVM IR.
 
-A function under `@vectorized` runs once, at compile time, and each operation on a `Value` emits
-an instruction. So Python's own loops and lists unroll, while `loop` and `cases` emit branches.
+The kernel's functions run once, at compile time, and each operation on a `Value` emits an
+instruction. So Python's own loops and `if` cost nothing later, while `loop` and `when` emit
+branches.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from itertools import accumulate
+from operator import mul
+from threading import Lock
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+# Small floats are held as integers, until `lanes.floats` widens them.
+ELEMENTS = {"int8": I8, "fp8": I8, "float16": I16, "bfloat16": I16, "int32": I32, "int64": I64}
+ELEMENTS |= {"float32": F32, "float64": F64}
 
-_b: Any = None  # the builder of the function being emitted; Numba compiles one at a time
+_b: Any = None  # the builder of the function being emitted
+_EMITTING = Lock()
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
     def emit(self: "Value", other: Any) -> "Value":
-        operands = self.ir, self.like(other).ir
-        if self.is_float:
-            return Value(getattr(_b, on_floats)(*operands, flags=["contract"]))
-        return Value(getattr(_b, on_integers)(*operands))
+        name = on_floats if self.is_float else on_integers
+        return Value(getattr(_b, name)(self.ir, self.like(other).ir))
 
     return emit
 
@@ -46,11 +50,20 @@ class Value:
         self.element = getattr(value.type, "element", value.type)
         self.is_float = not isinstance(self.element, ir.IntType)
 
-    __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
-    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("sdiv", "fdiv")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __truediv__ = _operator("sub", "fsub"), _operator("", "fdiv")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # of numbers that are not negative
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, shift_signed = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is not known at compile time: use `when` or `where`")
 
     def like(self, other: Any) -> "Value":
         if not isinstance(other, Value):
@@ -58,33 +71,32 @@ class Value:
         return other.broadcast(self.lanes) if self.lanes and not other.lanes else other
 
     def broadcast(self, lanes: int) -> "Value":
-        single = _b.insert_element(
-            ir.Constant(ir.VectorType(self.element, 1), None), self.ir, I32(0)
-        )
-        return Value(single).pick([0] * lanes)
+        return vector([self]).pick([0] * lanes)
 
     def pick(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
         """A vector of these lanes. Those of `other` are numbered after this one's."""
         mask = constant(list(lanes), I32)
-        return Value(_b.shuffle_vector(self.ir, (other or self).ir, mask.ir))
+        return Value(_b.shuffle_vector(self.ir, (self if other is None else other).ir, mask.ir))
 
     def lane(self, index: int) -> "Value":
         return Value(_b.extract_element(self.ir, I32(index)))
 
-    def to(self, element: Any) -> "Value":
-        """Convert each lane. Integers are signed."""
+    def to(self, element: Any, signed: bool = True) -> "Value":
+        """Convert each lane."""
+        wider = bits_of(element) > bits_of(self.element)
         if self.is_float:
-            convert = _b.fpext
-        elif element == F32:
+            convert = _b.fpext if wider else _b.fptrunc
+        elif not isinstance(element, ir.IntType):
             convert = _b.sitofp
         else:
-            convert = _b.sext if element.width > self.element.width else _b.trunc
+            convert = (_b.sext if signed else _b.zext) if wider else _b.trunc
         return Value(convert(self.ir, _type(element, self.lanes)))
 
     def view(self, element: Any) -> "Value":
         """The same bits as lanes of another type."""
-        lanes = max(1, self.lanes) * _width(self.element) // _width(element)
-        return Value(_b.bitcast(self.ir, _type(element, lanes if lanes > 1 else 0)))
+        lanes = max(1, self.lanes) * bits_of(self.element) // bits_of(element)
+        is_scalar = lanes == 1 and (self.lanes != 1 or self.element == I1)
+        return Value(_b.bitcast(self.ir, _type(element, 0 if is_scalar else lanes)))
 
     def where(self, if_true: "Value", if_false: Any) -> "Value":
         return Value(_b.select(self.ir, if_true.ir, if_true.like(if_false).ir))
@@ -95,15 +107,18 @@ class Value:
     def min(self, other: Any) -> "Value":
         return (self < other).where(self, other)
 
-    def abs(self) -> "Value":
-        return (self.view(I32) & 0x7FFFFFFF).view(F32)
+    def apply(self, name: str, *others: "Value") -> "Value":
+        """An LLVM intrinsic that keeps the type, such as "fabs", "log2" or "ctpop"."""
+        suffix = f"v{self.lanes}" * bool(self.lanes) + "if"[self.is_float]
+        name = f"llvm.{name}.{suffix}{bits_of(self.element)}"
+        return instruction(name, self.element, self.lanes, self, *others)
 
 
 class Variable:
     """A value that a `loop` may change. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._slot = cgutils.alloca_once(_b, initial.ir.type)
+        self._slot = _on_stack(initial.ir.type)
         self.value = initial
 
     @property
@@ -116,71 +131,132 @@ class Variable:
 
 
 class Array:
-    """A C-contiguous array. Indices count its own elements, whatever type is loaded."""
+    """Numbers of a `kind` in ELEMENTS. It knows its strides, in bytes, and not where it ends."""
 
-    def __init__(self, data: Any, shape: Sequence[Any]) -> None:
-        self._data, self.shape = data, [Value(n) for n in shape]
+    def __init__(self, data: Value, kind: str, strides: Sequence[Any]) -> None:
+        self.data, self.kind, self.strides = data, kind, tuple(strides)
+
+    @classmethod
+    def at(cls, address: Value, kind: str, *rows: Any) -> "Array":
+        """A contiguous array of shape [any, *rows]."""
+        return cls(Value(_b.inttoptr(address.ir, I8.as_pointer())), kind, ()).seen_as(kind, *rows)
+
+    @classmethod
+    def on_stack(cls, kind: str, count: int) -> "Array":
+        memory = _on_stack(ir.ArrayType(ELEMENTS[kind], count))
+        return cls(Value(_b.bitcast(memory, I8.as_pointer())), kind, [size_of(kind)])
+
+    def seen_as(self, kind: str, *rows: Any) -> "Array":
+        strides = accumulate(reversed(rows), mul, initial=size_of(kind))
+        return Array(self.data, kind, list(strides)[::-1])
+
+    def __getitem__(self, index: Any) -> "Array":
+        """As in NumPy, with `:` and `start:` as the only slices."""
+        index, kept = index if isinstance(index, tuple) else (index,), []
+        known, offsets = 0, []
+        for i, stride in zip(index, self.strides, strict=False):
+            if isinstance(i, slice):
+                i = 0 if i.start is None else i.start
+                kept.append(stride)
+            if isinstance(offset := i * stride, Value):
+                offsets.append(offset.ir)
+            else:
+                known += offset
+        data = self.data.ir
+        for offset in offsets + [I64(known)] * (known != 0):
+            data = _b.gep(data, [offset])
+        return Array(Value(data), self.kind, (*kept, *self.strides[len(index) :]))
 
     def load(self, *index: Any, lanes: int = 0, element: Any = None) -> Value:
-        kind = _type(element or self._data.type.pointee, lanes)
-        return Value(_b.load(self._address(index, kind), align=1))
+        kind = _type(element or ELEMENTS[self.kind], lanes)
+        return Value(_b.load(self._pointer(index, kind), align=1))
 
     def store(self, value: Value, *index: Any) -> None:
-        _b.store(value.ir, self._address(index, value.ir.type), align=1)
+        _b.store(value.ir, self._pointer(index, value.ir.type), align=1)
 
     def add(self, value: Value, *index: Any) -> None:
         self.store(self.load(*index, lanes=value.lanes) + value, *index)
 
-    def address(self, *index: Any) -> Value:
-        return Value(_b.ptrtoint(self._address(index, I8), I64))
+    def count_up(self) -> Value:
+        """Add 1 to the first number, safely among threads. Returns what it was."""
+        return Value(_b.atomic_rmw("add", self._pointer((), I64), I64(1), "monotonic"))
 
-    def _address(self, index: Sequence[Any], kind: Any) -> Any:
-        offset = constant(0, I64)
-        for size, position in zip(self.shape, index, strict=True):
-            offset = offset * size + position
-        return _b.bitcast(_b.gep(self._data, [offset.ir], inbounds=True), kind.as_pointer())
+    def prefetch(self, *index: Any) -> None:
+        """Ask for a line of memory. It is a hint, so any index is safe."""
+        read, into_every_level, data = I32(0), I32(3), I32(1)
+        pointer = self._pointer(index, I8)
+        _call("llvm.prefetch.p0", ir.VoidType(), [pointer, read, into_every_level, data])
+
+    def _pointer(self, index: tuple, kind: Any) -> Any:
+        return _b.bitcast(self[index].data.ir, kind.as_pointer())
 
 
-def constant(number: Any, element: Any, lanes: int = 0) -> Value:
-    numbers = number if isinstance(number, list) else [number] * lanes
-    if not numbers:
-        return Value(element(number))
-    return Value(ir.Constant(ir.VectorType(element, len(numbers)), [element(n) for n in numbers]))
+def bits_of(element: Any) -> int:
+    return {F16: 16, F32: 32, F64: 64}.get(element) or element.width
+
+
+def size_of(kind: str) -> int:
+    return bits_of(ELEMENTS[kind]) // 8
+
+
+def integer(bits: int) -> Any:
+    return ir.IntType(bits)
+
+
+def constant(number: Any, element: Any = I64, lanes: int = 0) -> Value:
+    if isinstance(number, list):
+        return Value(ir.VectorType(element, len(number))(number))
+    return Value(_type(element, lanes)(number))
+
+
+def table(name: str, data: bytes) -> Array:
+    """Bytes that are compiled in."""
+    kind = ir.ArrayType(I8, len(data))
+    found = ir.GlobalVariable(_b.module, kind, _b.module.get_unique_name(name))
+    found.initializer, found.linkage, found.global_constant = kind(bytearray(data)), "private", True
+    return Array(Value(_b.bitcast(found, I8.as_pointer())), "int8", [1])
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    result = ir.Constant(ir.VectorType(scalars[0].element, len(scalars)), None)
+    for i, scalar in enumerate(scalars):
+        result = _b.insert_element(result, scalar.ir, I32(i))
+    return Value(result)
 
 
 def instruction(name: str, element: Any, lanes: int, *operands: Value) -> Value:
-    """Call the LLVM intrinsic `name`, which returns a vector."""
+    """Call the LLVM intrinsic `name`."""
     return Value(_call(name, _type(element, lanes), [operand.ir for operand in operands]))
 
 
-def prefetch(address: Value) -> None:
-    """Ask for a line of memory. It is a hint, so any address is safe."""
-    read, into_every_level, data = I32(0), I32(3), I32(1)
-    pointer = _b.inttoptr(address.ir, I8.as_pointer())
-    _call("llvm.prefetch.p0", ir.VoidType(), [pointer, read, into_every_level, data])
-
-
 def multiply_add(a: Value, b: Any, c: Any) -> Value:
-    """a·b + c in one instruction where there is one, even if the product is used elsewhere."""
-    return instruction(f"llvm.fmuladd.v{a.lanes}f32", F32, a.lanes, a, a.like(b), a.like(c))
+    """a·b + c, in one instruction where there is one. Plain `*` and `+` round twice."""
+    return a.apply("fmuladd", a.like(b), a.like(c))
 
 
-def loop(start: Any, stop: Value, step: Any = 1) -> Iterator[Value]:
-    """`for i in loop(...)` is `range` at run time. Its body is emitted once."""
-    with cgutils.for_range_slice(_b, stop.like(start).ir, stop.ir, stop.like(step).ir) as (i, _):
-        yield Value(i)
-
-
-def cases(value: Value, options: Iterable[int]) -> Iterator[int]:
-    """`for n in cases(...)` emits its body for each option, and runs the one equal to `value`."""
-    end = _b.append_basic_block()
-    switch = _b.switch(value.ir, end)
-    for option in options:
-        switch.add_case(option, block := _b.append_basic_block())
-        _b.position_at_end(block)
-        yield option
-        _b.branch(end)
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    """`for _ in as_long_as(...)` is `while` at run time. Its body is emitted once."""
+    test, body, end = (_b.append_basic_block() for _ in range(3))
+    _b.branch(test)
+    _b.position_at_end(test)
+    _b.cbranch(condition().ir, body, end)
+    _b.position_at_end(body)
+    yield
+    _b.branch(test)
     _b.position_at_end(end)
+
+
+def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+    """`for i in loop(...)` is `range` at run time."""
+    i = Variable(start if isinstance(start, Value) else constant(start))
+    for _ in as_long_as(lambda: i.value < stop):
+        yield i.value
+        i.value += step
+
+
+def unrolled(stop: int, step: int, most: int = 4) -> Iterable[Any]:
+    """`range` from 0 if that has at most `most` turns, and else a `loop`."""
+    return range(0, stop, step) if stop <= most * step else loop(0, stop, step)
 
 
 def when(condition: Value) -> Any:
@@ -188,65 +264,82 @@ def when(condition: Value) -> Any:
     return _b.if_then(condition.ir)
 
 
-def vectorized(emit: Callable[..., Value | None]) -> Any:
-    """Make `emit` a function that Numba code can call with arrays, integers and floats.
+def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
+    """Emit a function's code once, however many callers it has, and let profilers see its name.
 
-    Scalars arrive as int64 and float32. It may return an int64.
+    Values and arrays, alone or in tuples, are passed at run time. Each choice of the other
+    arguments gets a copy.
     """
 
-    def typer(_: Any, *arguments: Any) -> Any:
-        kinds = [_argument_type(argument) for argument in arguments]
-        return types.int64(*kinds), call
+    @wraps(emit)
+    def call(*arguments: Any) -> None:
+        values: list[Any] = []
 
-    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        groups = []
-        for kind, value in zip(signature.args, arguments, strict=True):
-            if isinstance(kind, types.Array):
-                array = context.make_array(kind)(context, builder, value)
-                groups.append([array.data, *cgutils.unpack_tuple(builder, array.shape)])
-            else:
-                groups.append([value])
-        flat = [value for group in groups for value in group]
-        kind = ir.FunctionType(I64, [value.type for value in flat])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"ffd_{emit.__name__}")
-        if function.is_declaration:
-            _define(function, emit, [len(group) for group in groups])
-        return builder.call(function, flat)
+        def noted(x: Value) -> str:
+            values.append(x.ir)
+            return str(x.ir.type)
 
-    parameters = inspect.signature(emit).parameters.values()
-    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    typer.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
-    typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
-    return intrinsic(typer)
+        key = _mapped(arguments, noted, _as_tuple)
+        copies = vars(_b.module).setdefault("copies", {})
+        if (emit, key) not in copies:
+            kinds = [value.type for value in values]
+            with _function(_b.module, emit.__name__, kinds) as function:
+                function.linkage, copies[emit, key] = "internal", function
+                function.attributes.add("noinline")
+                given = iter(function.args)
+                emit(*_mapped(arguments, lambda _: Value(next(given)), Array))
+        _b.call(copies[emit, key], values)
+
+    return call
 
 
-def _define(function: Any, emit: Callable[..., Value | None], group_sizes: list[int]) -> None:
+def program(emit: Callable[[Value, Value, Value], None]) -> str:
+    """The text of a module whose function "main" takes three int64."""
+    with _EMITTING, _function(module := ir.Module(), "main", [I64] * 3) as function:
+        emit(*map(Value, function.args))
+    return str(module)
+
+
+@contextmanager
+def _function(module: Any, name: str, kinds: list[Any]) -> Iterator[Any]:
     global _b
-    function.linkage = "linkonce_odr"  # one copy, however many callers
-    function.attributes.add("noinline")
-    function.attributes.add("optsize")  # the loops are unrolled already
-    _b = ir.IRBuilder(function.append_basic_block())
-    flat = iter(function.args)
-    groups = [[next(flat) for _ in range(size)] for size in group_sizes]
-    result = emit(*(Array(first, rest) if rest else Value(first) for first, *rest in groups))
-    _b.ret(I64(0) if result is None else result.ir)
+    function = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), kinds), module.get_unique_name(name)
+    )
+    function.attributes.add("nounwind")
+    outer, _b = _b, ir.IRBuilder(function.append_basic_block())
+    try:
+        yield function
+        _b.ret_void()
+    finally:
+        _b = outer
 
 
-def _argument_type(kind: Any) -> Any:
-    if isinstance(kind, types.Array):
-        assert kind.layout == "C", "vector code needs contiguous arrays"
-        return kind
-    return types.float32 if isinstance(kind, types.Float) else types.int64
+def _mapped(x: Any, on_value: Callable[[Value], Any], on_array: Callable[..., Any]) -> Any:
+    if isinstance(x, Value):
+        return on_value(x)
+    if isinstance(x, Array):
+        return on_array(*_mapped((x.data, x.kind, x.strides), on_value, on_array))
+    if isinstance(x, tuple):
+        items = [_mapped(item, on_value, on_array) for item in x]
+        return type(x)(*items) if type(x) is not tuple else tuple(items)
+    return x
+
+
+def _as_tuple(*items: Any) -> tuple:
+    return items
+
+
+def _on_stack(kind: Any) -> Any:
+    with _b.goto_block(entry := _b.function.entry_basic_block):
+        _b.position_at_start(entry)
+        return _b.alloca(kind)
 
 
 def _call(name: str, returns: Any, arguments: list[Any]) -> Any:
     kind = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return _b.call(cgutils.get_or_insert_function(_b.module, kind, name), arguments)
+    return _b.call(_b.module.globals.get(name) or ir.Function(_b.module, kind, name), arguments)
 
 
 def _type(element: Any, lanes: int) -> Any:
     return ir.VectorType(element, lanes) if lanes else element
-
-
-def _width(element: Any) -> int:
-    return {F16: 16, F32: 32}.get(element) or element.width

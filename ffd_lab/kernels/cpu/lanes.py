@@ -1,103 +1,188 @@
 """Operations on registers that the inner loops share. All that is processor-specific is here."""
 
-import math
-from collections.abc import Callable
-from enum import IntEnum
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import add
+from typing import Any
 
-from ffd_lab.kernels.cpu.ir import F16, F32, I8, I16, I32, Array, Value, constant, instruction
-from ffd_lab.kernels.cpu.target import CONVERTS_FLOAT16, LANES, VNNI
+import numpy as np
 
-# Adding this to a float32 rounds it to an integer, which lands in the sum's low bits.
-ROUNDER = 1.5 * 2**23
-FP8_GAIN = 256  # what `load_floats` leaves out of an FP8 number
+from ffd_lab._arrays import FLOATS, limit_bits
+from ffd_lab.kernels.cpu.ir import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Array,
+    Value,
+    Variable,
+    constant,
+    instruction,
+    integer,
+    multiply_add,
+    size_of,
+)
+from ffd_lab.kernels.cpu.target import Target
 
-
-class Format(IntEnum):
-    """How the numbers in an array of bytes are stored."""
-
-    float16 = 0
-    bfloat16 = 1
-    float32 = 2
-    int8 = 3
-    fp8 = 4
-    none = 5
-
-
-def zeros() -> Value:
-    return constant(0.0, F32, LANES)
-
-
-def load_floats(rows: Array, row: Value | int, channel: Value, stored: int) -> Value:
-    """A register of float32 from rows [n, bytes]."""
-    if stored == Format.float32:
-        return rows.load(row, channel * 4, lanes=LANES, element=F32)
-    if stored == Format.int8:
-        return rows.load(row, channel, lanes=LANES).to(F32)
-    if stored == Format.fp8:  # its sign, exponent and mantissa, moved into a float16's
-        return _from_float16((rows.load(row, channel, lanes=LANES).to(I16) << 7) & ~0x4000)
-    bits = rows.load(row, channel * 2, lanes=LANES, element=I16)
-    return (bits.to(I32) << 16).view(F32) if stored == Format.bfloat16 else _from_float16(bits)
+# Adding this to a float32 below 2²² rounds it to an integer, which lands in the sum's low bits.
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+FP8_GAIN = 256  # what `floats` leaves out of an FP8 number
+LOWEST = -3e38  # stands for minus infinity, whose differences would be NaN
+_MANTISSA, _BIAS = 23, 127  # of a float32
+_SMALL_FLOATS = {"float16": (5, 10), "bfloat16": (8, 7), "fp8": (4, 3)}  # exponent, mantissa
+_AVX512 = "llvm.x86.avx512.mask."
+_LEAST_POWER = -80.0  # smaller weights would lead to denormals, which are slow
 
 
-def _from_float16(bits: Value) -> Value:
-    if CONVERTS_FLOAT16:
+def floats(target: Target, row: Array, *index: Any, lanes: int = 0) -> Value:
+    """A register of float32, or that many lanes."""
+    return widened(target, row.load(*index, lanes=lanes or target.lanes), row.kind)
+
+
+def widened(target: Target, bits: Value, kind: str) -> Value:
+    if kind in ("float32", "int8"):
+        return bits.to(F32)
+    if kind == "bfloat16":
+        return (bits.to(I32, signed=False) << 16).view(F32)
+    if kind == "fp8":  # its sign, exponent and mantissa, moved into a float16's
+        bits = (bits.to(I16) << 7) & ~0x4000
+    if target.has("f16c") or target.is_arm:
         return bits.view(F16).to(F32)
     return ((bits.to(I32) << 13) & ~0x70000000).view(F32) * 2.0**112
 
 
-def byte_sums() -> Value:
-    """Empty running sums for `add_byte_products`."""
-    return constant(0, I32, LANES) if VNNI else constant(0, I16, 2 * LANES)
-
-
-def add_byte_products(sums: Value, codes: Value, digits: Value) -> Value:
-    """In each 32-bit lane, multiply four unsigned bytes by four signed ones, and add them up.
-
-    Without VNNI the sums are two int16 to a lane, and must be emptied before they overflow.
-    """
-    if VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        return instruction(name, I32, LANES, sums, codes, digits)
-    if LANES > 4:
-        name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-        return sums + instruction(name, I16, 2 * LANES, codes.view(I8), digits.view(I8))
-    codes, digits = codes.view(I16), digits.view(I16)
-    return (
-        sums + (codes & 255) * (digits << 8).shift_signed(8) + (codes >> 8) * digits.shift_signed(8)
+def narrowed(x: Value, kind: str) -> Value:
+    """The bits of the nearest number of that kind, with ties to even."""
+    if kind == "float32":
+        return x
+    exponent, mantissa = _SMALL_FLOATS[kind]
+    bias, dropped, size = 2 ** (exponent - 1) - 1, _MANTISSA - mantissa, x.apply("fabs")
+    if kind == "float16":
+        size = size.min(2.0**16)  # which comes out as infinity
+    bits, rebias = size.view(I32), _BIAS - bias << _MANTISSA
+    result = (bits + (2 ** (dropped - 1) - 1 - rebias) + (bits >> dropped & 1)) >> dropped
+    if rebias:  # adding a number whose last place is a denormal's makes the processor round
+        anchor = size.like(2.0 ** (1 - bias + dropped))
+        denormal = (size + anchor).view(I32) - anchor.view(I32)
+        result = (size < 2.0 ** (1 - bias)).where(denormal, result)
+    return (result | (x.view(I32) >> 31) << exponent + mantissa).to(
+        integer(1 + exponent + mantissa)
     )
 
 
-def total_of_bytes(sums: Value) -> Value:
-    """Running sums -> float32, one for each 32-bit lane."""
-    if VNNI:
-        return sums.to(F32)
+def beyond(numbers: Array, count: int, limit: float) -> Value:
+    """Whether any of `count` numbers is NaN or beyond ±limit, by their bits less the sign."""
+    element = integer(8 * size_of(numbers.kind))
+    sizes = numbers.load(0, lanes=count, element=element) & 2 ** (element.width - 1) - 1
+    return (sizes > limit_bits(FLOATS[numbers.kind], limit)).view(integer(count)).differs(0)
+
+
+def nearest(x: Value, low: float, high: float) -> Value:
+    """The nearest integer within low and high, as int32."""
+    return (x.max(low).min(high) + ROUNDER).view(I32) - ROUNDER_BITS
+
+
+def byte_sums(target: Target) -> Value:
+    """Empty running sums for `add_byte_products`."""
+    lanes = target.lanes
+    return constant(0, I32, lanes) if target.dots_bytes else constant(0, I16, 2 * lanes)
+
+
+def add_byte_products(target: Target, sums: Value, codes: Value, digits: Value) -> Value:
+    """In each 32-bit lane, multiply four codes by four signed bytes, and add them up.
+
+    Without an instruction for it, the sums are two int16 to a lane, and can overflow.
+    """
+    lanes, both = target.lanes, (codes.view(I8), digits.view(I8))
+    if target.dots_bytes and target.is_arm:
+        return instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, lanes, sums, *both)
+    if target.dots_bytes:
+        return instruction(
+            f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", I32, lanes, sums, codes, digits
+        )
+    if lanes > 4:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return sums + instruction(name, I16, 2 * lanes, *both)
+    codes, digits = codes.view(I16), digits.view(I16)
+    low, high = (digits << 8).shift_signed(8), digits.shift_signed(8)
+    return sums + (codes & 255) * low + (codes >> 8) * high
+
+
+def total_of_bytes(target: Target, sums: Value, times: int) -> Value:
+    """Running sums, multiplied: an int32 for each 32-bit lane."""
+    if target.dots_bytes:
+        return sums * times
+    if target.lanes > 4:
+        name = "llvm.x86.avx512.pmaddw.d.512" if target.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return instruction(name, I32, target.lanes, sums, sums.like(times))
     pairs = sums.view(I32)
-    return ((pairs << 16).shift_signed(16) + pairs.shift_signed(16)).to(F32)
+    return ((pairs << 16).shift_signed(16) + pairs.shift_signed(16)) * times
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """1, 2, 4 or 8 vectors, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return first.pick(range(2 * first.lanes), second)
+
+
+def interleaved(a: Value, b: Value) -> Value:
+    return a.pick([i + half for i in range(a.lanes) for half in (0, a.lanes)], b)
 
 
 def reduce_each(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """Lane i of the result combines all lanes of vectors[i]. Pairs share their shuffles."""
-    vectors = vectors + vectors[-1:] * (2 ** (len(vectors) - 1).bit_length() - len(vectors))
-    run = LANES  # how many neighbouring lanes belong to one input
+    count, run = len(vectors), vectors[0].lanes  # how many neighbouring lanes belong to one input
+    vectors = vectors + vectors[-1:] * (2 ** (count - 1).bit_length() - count)
     while run > 1:
         if len(vectors) > 1:
-            pairs, lanes = list(zip(vectors[::2], vectors[1::2], strict=True)), 2 * LANES
+            pairs, lanes = list(zip(vectors[::2], vectors[1::2], strict=True)), 2 * vectors[0].lanes
         else:
             pairs, lanes = [(vectors[0], vectors[0])], vectors[0].lanes
         run //= 2
         low = [lane for lane in range(lanes) if not lane & run]
         high = [lane + run for lane in low]
         vectors = [combine(a.pick(low, b), a.pick(high, b)) for a, b in pairs]
-    return vectors[0] if len(vectors) == 1 else vectors[0].pick(range(2 * LANES), vectors[1])
+    return joined(vectors).pick(range(count))
 
 
-def exp(x: Value) -> Value:
-    """exp(x) for x ≤ 0, to float32 precision. Below -60 it is 0, as denormals are slow."""
-    rounded = x.max(-60.0) * math.log2(math.e) + ROUNDER
-    twos = rounded - ROUNDER
-    # ln 2 in two parts, so that the first product is exact even without a fused multiply-add.
-    rest = x - twos * 0.693359375 - twos * (math.log(2) - 0.693359375)
-    series = x.like(1 / math.factorial(6))
-    for power in reversed(range(6)):
-        series = series * rest + 1 / math.factorial(power)
-    return (x > -60.0).where((series.view(I32) + (rounded.view(I32) << 23)).view(F32), 0.0)
+def zeros(target: Target, count: int) -> list[Variable]:
+    return [Variable(constant(0.0, F32, target.lanes)) for _ in range(count)]
+
+
+def totals(variables: list[Variable], combine: Callable[[Value, Value], Value] = add) -> Value:
+    """A lane for each variable, of all its lanes."""
+    return reduce_each([x.value for x in variables], combine)
+
+
+def add_exp2(target: Target, total: Value, x: Value, where: Value, degree: int) -> Value:
+    """total + 2ˣ in the lanes `where`. Degree 3 is right to 10⁻⁴, and 5 to float32's precision."""
+    if x.lanes == target.lanes == 16:  # AVX-512 can split off a fraction, and scale by the rest
+        unmasked, to_nearest = (x, constant(-1, I16), constant(4, I32)), constant(8, I32)
+        fraction = instruction(f"{_AVX512}reduce.ps.512", F32, 16, x, to_nearest, *unmasked)
+        series = _polynomial(fraction, degree)
+        power = instruction(f"{_AVX512}scalef.ps.512", F32, 16, series, x - fraction, *unmasked)
+        return where.where(total + power, total)
+    x = x.max(_LEAST_POWER)
+    rounded = x + (ROUNDER + _BIAS)
+    series = _polynomial(x - (rounded - (ROUNDER + _BIAS)), degree)
+    return multiply_add(where.where((rounded.view(I32) << _MANTISSA).view(F32), 0.0), series, total)
+
+
+def exp2(target: Target, x: Value) -> Value:
+    """2ˣ for x ≤ 0."""
+    return add_exp2(target, x.like(0.0), x, x > _LEAST_POWER, 5)
+
+
+def _polynomial(x: Value, degree: int) -> Value:
+    first, *rest = _series(degree)
+    return reduce(lambda so_far, term: multiply_add(so_far, x, term), rest, x.like(first))
+
+
+@cache
+def _series(degree: int) -> list[float]:
+    """A polynomial with the least relative error from 2ˣ between -½ and ½, highest power first."""
+    x = np.cos(np.linspace(0, np.pi, 64)) / 2
+    return np.polyfit(x, 2**x, degree, w=2**-x).tolist()

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 
 from ffd_lab._arrays import KEY_LIMIT, VALUE_LIMIT
-from ffd_lab.kernels.gpu.numbers import round_to_even, to_fp8, to_stored, widen
+from ffd_lab.kernels.gpu.numbers import round_to_even, to_fp8, to_int8, to_stored, widen
+from ffd_lab.reference.quantize import INT8_UNITS
 
 CHANNELS = tl.constexpr(16)  # for each program
 NO_ROOM, NOT_FINITE = tl.constexpr(1), tl.constexpr(2)
+_INT8_UNITS = tl.constexpr(INT8_UNITS)
 _KEY_LIMIT, _VALUE_LIMIT = tl.constexpr(KEY_LIMIT), tl.constexpr(VALUE_LIMIT)
 
 
@@ -41,16 +43,17 @@ def seal(
     token = tl.arange(0, S.page)[:, None]
     shifted = codes.to(tl.int32) << (token // S.word_rows * S.bits)
     words = tl.sum(tl.reshape(shifted, (16 // S.bits, S.word_rows, CHANNELS)), axis=0)
-    word_row = slot * S.word_rows + tl.arange(0, S.word_rows)[:, None]
-    tl.store(cache.codes + word_row * S.channels + channel, words.to(tl.int16))
+    word_row = tl.arange(0, S.word_rows)[:, None]
+    word = channel * S.word_rows + word_row if S.by_channel else word_row * S.channels + channel
+    tl.store(cache.codes + slot * (S.word_rows * S.channels) + word, words.to(tl.int16))
 
-    error = (keys - center) - step * (codes - middle)
+    error = keys - center if S.residual == "whole" else (keys - center) - step * (codes - middle)
     place = cache.residual + (slot * S.page + token) * S.channels + channel
     if S.residual == "fp8":
         tl.store(place, to_fp8(error))
-    elif S.residual == "int8":
-        units = round_to_even(tl.div_rn(error, divisor) * 254)
-        tl.store(place, tl.minimum(tl.maximum(units, -127.0), 127.0).to(tl.int8))
+    elif S.residual != "none":
+        in_step: tl.constexpr = _INT8_UNITS / 2**S.bits if S.residual == "whole" else _INT8_UNITS
+        tl.store(place, to_int8(tl.div_rn(error, divisor) * in_step))
 
 
 @triton.jit
@@ -68,6 +71,29 @@ def load_tokens(
     place = x + token.to(tl.int64) * strides[2] + channel.to(tl.int64) * strides[3]
     real = (token >= 0) & (token < count) & (channel < S.head_dim)
     return widen(tl.load(place, mask=real, other=0))
+
+
+@triton.jit
+def find_units(
+    cache: tl.tuple,
+    v: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    token: tl.tensor,
+    count: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The units [page, 1] of `reference.encode_values`, as stored. They depend on all channels."""
+    largest = tl.zeros((S.page, CHANNELS), tl.float32)
+    for first in tl.static_range(0, S.channels, CHANNELS):
+        channel = first + tl.arange(0, CHANNELS)[None, :]
+        largest = tl.maximum(
+            largest, tl.abs(load_tokens(v, strides, row, token, count, channel, S))
+        )
+    size = tl.max(largest, axis=1, keep_dims=True)
+    return to_stored(
+        tl.div_rn(size, tl.full(size.shape, 127, tl.float32)), cache.units.dtype.element_ty
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "rows"])
@@ -101,23 +127,46 @@ def append_kernel(
         tl.store(cache.faults + sequence, NO_ROOM)
     elif page * S.page < end:
         slot, new = page.to(tl.int64) * rows + row, page * S.page + token - length
-        stored: tl.constexpr = cache.v.dtype.element_ty
+        stored: tl.constexpr = cache.tail.dtype.element_ty
         keys = load_tokens(k, k_strides, row, new, count, channel, S)
         values = load_tokens(v, v_strides, row, new, count, channel, S)
         fine = (tl.abs(keys) <= _KEY_LIMIT) & (tl.abs(values) <= _VALUE_LIMIT)
         if tl.min(fine.to(tl.int32)) == 0:
             tl.store(cache.faults + sequence, NOT_FINITE)
         place = cache.v + (slot * S.page + token) * S.channels + channel
-        tl.store(place, to_stored(values, stored), mask=(new >= 0) & (new < count))
+        is_new, unit_place = (new >= 0) & (new < count), cache.units + slot * S.page + token
+        if S.int8_values:
+            units = find_units(cache, v, v_strides, row, new, count, S)
+            tl.store(
+                unit_place,
+                units,
+                mask=is_new & (token < tl.where(tl.program_id(1) == 0, S.page, 0)),
+            )
+            divisor = tl.broadcast_to(tl.where(widen(units) > 0, widen(units), 1.0), values.shape)
+            rounded = to_int8(tl.div_rn(values, divisor))
+            tl.store(place, rounded, mask=is_new)
+            values = widen(rounded) * widen(units)
+        else:
+            tl.store(place, to_stored(values, stored), mask=is_new)
 
         tail = cache.tail + (row * S.page + token) * S.channels + channel
         if (page + 1) * S.page <= end:
-            waiting = widen(tl.load(tail, mask=new < 0, other=0))
-            seal(cache, slot, tl.where(new < 0, waiting, keys), channel, S)
+            keys = tl.where(new < 0, widen(tl.load(tail, mask=new < 0, other=0)), keys)
+            seal(cache, slot, keys, channel, S)
+            if S.exact_keys:
+                sink = cache.sink + (row * S.exact_keys + token) * S.channels + channel
+                tl.store(sink, to_stored(keys, stored), mask=page * S.page + token < S.exact_keys)
             if S.compensate:
-                values = tl.where(new < 0, widen(tl.load(place, mask=new < 0, other=0)), values)
-                mean = tl.sum(values, axis=0, keep_dims=True) / S.page
-                tl.store(cache.means + slot * S.channels + channel, to_stored(mean, stored))
+                old = widen(tl.load(place, mask=new < 0, other=0))
+                if S.int8_values:
+                    old *= widen(tl.load(unit_place, mask=new < 0, other=0))
+                total = tl.sum(tl.where(new < 0, old, values), axis=0, keep_dims=True)
+                if S.one_mean:
+                    tl.atomic_add(cache.value_sum + row * S.channels + channel, total)
+                else:
+                    tl.store(
+                        cache.means + slot * S.channels + channel, to_stored(total / S.page, stored)
+                    )
         if nth_page == 0:  # only this program reads the old tail, so it writes the new one
             tl.debug_barrier()
             last = end // S.page * S.page + token - length

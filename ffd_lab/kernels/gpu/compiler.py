@@ -25,7 +25,7 @@ class AbsentCard:
     """A device whose launches compile exactly what a card's would, and run nothing."""
 
     torch_device = torch.device("cpu")
-    name, processors = "absent", 132
+    name, processors, has_ptx = "absent", 132, True
 
     def __init__(self, architecture: int) -> None:
         self.architecture, self.has_bfloat16 = architecture, architecture >= 80

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ffd_lab.kernels.gpu.device import device_for
-from ffd_lab.kernels.gpu.kernel import merge_parts
+from ffd_lab.kernels.gpu.softmax import merge_parts
 
 _TILE = 64
 

@@ -16,6 +16,7 @@ class Interpreter:
 
     torch_device = torch.device("cpu")
     has_bfloat16 = False  # its bfloat16 arithmetic is silently wrong
+    has_ptx = False
     name, processors = "interpreter", 1
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
@@ -27,6 +28,7 @@ class Card:
         properties = torch.cuda.get_device_properties(torch_device)
         self.torch_device = torch_device
         self.has_bfloat16 = properties.major >= 8
+        self.has_ptx = not torch.version.hip
         self.name, self.processors = properties.name, properties.multi_processor_count
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:

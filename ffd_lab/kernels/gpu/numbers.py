@@ -34,6 +34,18 @@ def round_to_even(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_int8(x: tl.tensor) -> tl.tensor:
+    """The lowest byte, signed -> float16. Converting is slow, so it goes in 1024's mantissa."""
+    biased = x.to(tl.int16) & 0xFF ^ 0x6480
+    return biased.to(tl.float16, bitcast=True) - (1024 + 128)
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    return round_to_even(tl.minimum(tl.maximum(x, -127.0), 127.0)).to(tl.int8)
+
+
+@triton.jit
 def from_fp8(byte: tl.tensor) -> tl.tensor:
     """int8 holding e4m3 -> its value / 256 in float16, exactly."""
     return ((byte.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True)
@@ -95,3 +107,9 @@ def add_pairs(x: tl.tensor) -> tl.tensor:
 def in_pairs(x: tl.tensor) -> tl.tensor:
     """[n, m] -> [n, 2m], each column twice."""
     return tl.reshape(tl.join(x, x), (x.shape[0], 2 * x.shape[1]))
+
+
+@triton.jit
+def lowest_bit(x: tl.tensor) -> tl.tensor:
+    """The place of the lowest set bit of int32, read from that bit's exponent as a float."""
+    return ((x & -x).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127

@@ -7,6 +7,9 @@ from triton import next_power_of_2
 from triton.language import constexpr
 
 from ffd_lab.config import Config
+from ffd_lab.reference.selection import channel_count, exact_keys
+
+SAMPLED_PAGES = 4
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity at every launch: `shape_for` caches them
@@ -15,7 +18,8 @@ class Shape:
 
     A page's codes are a table of 16-bit words [word_rows, channels]. The code of token t lies in
     row t % word_rows, at bit t // word_rows * bits. So masking all words alike gives the codes of
-    a *tile* of neighbouring tokens, already arranged for a matrix product.
+    a *tile* of neighbouring tokens, already arranged for a matrix product. If the scan
+    leaves channels out, the table is stored transposed, so that each channel lies together.
     """
 
     kv_heads: int
@@ -37,6 +41,16 @@ class Shape:
     sink_tokens: int
     keep_last_page: bool
     compensate: bool
+    one_mean: bool  # of all values, and not one for each page
+    by_channel: bool  # whether the scan leaves channels out
+    scanned: int  # channels
+    padded_scanned: int
+    int8_values: bool
+    exact_keys: int
+    end_parts: int  # of the softmax: the tail's tiles, and the exact keys
+    pieces: int  # from which the pseudo-max is made
+    padded_pieces: int
+    prefetches: bool
 
     @cached_property
     def constants(self) -> "Shape":
@@ -45,9 +59,13 @@ class Shape:
 
 
 @cache
-def shape_for(config: Config, kv_heads: int, group: int, head_dim: int, channels: int) -> Shape:
+def shape_for(
+    config: Config, kv_heads: int, group: int, head_dim: int, channels: int, prefetches: bool = True
+) -> Shape:
     word_rows = config.page_size * config.bits // 16
     tile = max(16, word_rows)
+    tiles, scanned = config.page_size // tile, channel_count(head_dim, config)
+    pieces = tiles + 1 + SAMPLED_PAGES if config.pseudo_max == "sampled" else 3 * tiles
     return Shape(
         kv_heads=kv_heads,
         group=group,
@@ -58,7 +76,7 @@ def shape_for(config: Config, kv_heads: int, group: int, head_dim: int, channels
         page=config.page_size,
         block=config.block_size,
         tile=tile,
-        tiles=config.page_size // tile,
+        tiles=tiles,
         word_rows=word_rows,
         blocks_in_tile=max(1, tile // config.block_size),
         bits=config.bits,
@@ -68,4 +86,14 @@ def shape_for(config: Config, kv_heads: int, group: int, head_dim: int, channels
         sink_tokens=min(config.sink_tokens, 2**30),
         keep_last_page=config.keep_last_page,
         compensate=config.compensate,
+        one_mean=config.mean_of == "all",
+        by_channel=config.scan_channels < 1,
+        scanned=scanned,
+        padded_scanned=max(16, next_power_of_2(scanned)),
+        int8_values=config.value_bits == 8,
+        exact_keys=exact_keys(config),
+        end_parts=tiles + config.exact_sink,
+        pieces=pieces,
+        padded_pieces=next_power_of_2(pieces),
+        prefetches=prefetches,
     )

@@ -1,5 +1,6 @@
 """The Triton back end: the cache as torch tensors, and the launches of its kernels."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import torch
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab.config import Config
-from ffd_lab.kernels.gpu import append, kernel, tuning
+from ffd_lab.kernels.gpu import append, kernel, softmax, threshold, tuning
 from ffd_lab.kernels.gpu.device import device_for
+from ffd_lab.kernels.gpu.pages import Cache
 from ffd_lab.kernels.gpu.shape import Shape, shape_for
 from ffd_lab.kernels.store import Delta, Step, Store
 
-_PAGED = ("v", "residual", "codes", "statistics", "means")
+_PAGED = ("v", "residual", "codes", "statistics", "units", "means")
 
 
 class TritonStore(Store):
@@ -23,14 +25,18 @@ class TritonStore(Store):
         super().__init__(config, k, dtype)
         self.device = device or device_for(k.device if _arrays.on_gpu(k) else None)
         shapes, stored = self.page_shapes(), getattr(torch, dtype)
-        words = (self.batch, self.kv_heads, self.shape().word_rows, self.channels)
-        self.tensors = kernel.Cache(
-            codes=self._empty((0, *words), torch.int16),
+        heads, shape = (self.batch, self.kv_heads), self.shape()
+        table = (shape.word_rows, self.channels)[:: -1 if shape.by_channel else 1]
+        self.tensors = Cache(
+            codes=self._empty((0, *heads, *table), torch.int16),
             statistics=self._empty((0, *shapes["statistics"]), torch.float16),
             residual=self._empty((0, *shapes["residual"]), torch.int8),
-            v=self._empty((0, *shapes["v"]), stored),
+            v=self._empty((0, *shapes["v"]), torch.int8 if shape.int8_values else stored),
+            units=self._empty((0, *shapes["units"]), torch.bfloat16),
             means=self._empty((0, *shapes["means"]), stored),
             tail=self._empty(shapes["v"], stored),
+            sink=self._empty((*heads, shape.exact_keys, self.channels), stored),
+            value_sum=self._empty((*heads, self.channels * shape.one_mean)).zero_(),
             lengths=self._empty((self.batch,), torch.int32).zero_(),
             faults=self._empty((self.batch,), torch.int32).zero_(),
         )
@@ -88,20 +94,26 @@ class TritonStore(Store):
             skipped = self._empty((self.capacity, rows, shape.padded_group))
             mass = self._empty(q.shape[:2])
             skipped_parts = min(
-                self.capacity // shape.tile // 2 + 1, kernel.MOST_SKIPPED_PARTS.value
+                self.capacity // shape.tile // 2 + 1, softmax.MOST_SKIPPED_PARTS.value
             )
-        count = shape.tiles + splits + skipped_parts
+        count = shape.end_parts + splits + skipped_parts
         parts = tuple(self._empty((heads, count, n)) for n in (1, 1, shape.padded_channels))
-        maxima = self._empty((rows, 3 * shape.tiles, shape.padded_group))
+        maxima = self._empty((rows, shape.pieces, shape.padded_group))
         marks = self._empty((self.capacity, rows, shape.blocks_in_tile), torch.int32)
         output, lengths = torch.empty_like(q), torch.empty_like(self.tensors.lengths)
 
         cache, query, launch = self._cache(), self._argument(q), self.device.launch
-        ends = cache, query, scale, maxima, parts, count, shape.constants
-        launch(kernel.ends_kernel, (rows, 3 * shape.tiles), *ends, num_warps=warps)
+        chosen = (
+            self._empty((rows, shape.padded_channels), torch.int32) if shape.by_channel else None
+        )
+        if shape.by_channel:
+            launch(threshold.choose_kernel, (rows,), cache, query, chosen, shape.constants)
+        ends = cache, query, chosen, scale, maxima, parts, count, shape.constants
+        launch(threshold.ends_kernel, (rows, shape.pieces), *ends, num_warps=warps)
         fused = (
             cache,
             query,
+            chosen,
             scale,
             *self._delta(delta),
             maxima,
@@ -116,23 +128,28 @@ class TritonStore(Store):
             rest = cache, skipped, parts, count, shape.constants
             launch(kernel.compensate_kernel, (rows, skipped_parts), *rest, num_warps=warps)
         merge = cache, parts, count, self._argument(output), lengths, mass, skipped_parts
-        launch(kernel.merge_kernel, (heads, self.channels // 16), *merge, shape.constants)
-        return Step(output, lambda: _expand_marks(marks, lengths.tolist(), shape), mass)
+        launch(softmax.merge_kernel, (heads, self.channels // 16), *merge, shape.constants)
+        return Step(output, partial(_expand_marks, marks, lengths, shape), mass)
 
     def select(self, sequences: list[int]) -> None:
         if self._in_a_graph:
             raise ValueError("the cache cannot be reordered while a CUDA graph uses it")
         index = torch.tensor(sequences, device=self.device.torch_device)
         fields = self.tensors._asdict().items()
-        self.tensors = kernel.Cache._make(
-            x.index_select(int(name in _PAGED), index) for name, x in fields
-        )
+        self.tensors = Cache._make(x.index_select(int(name in _PAGED), index) for name, x in fields)
         self.batch, self.lengths = len(sequences), [self.lengths[b] for b in sequences]
 
     def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
         for b, keys in tails.items():
             self.tensors.tail[b, :, : keys.shape[1], : self.head_dim] = self._here(keys)
         self.tensors.lengths.copy_(torch.tensor(lengths))
+        size, tensors = self.config.page_size, self.tensors
+        for b, (old, new) in enumerate(zip(self.lengths, lengths, strict=True)):
+            if self.shape().one_mean and new // size != old // size:
+                values = tensors.v[: new // size, b].float()
+                if self.shape().int8_values:
+                    values *= tensors.units[: new // size, b]
+                tensors.value_sum[b] = values.sum(dim=(0, 2))
         self.lengths = lengths
 
     def _raise_faults(self) -> None:
@@ -143,7 +160,8 @@ class TritonStore(Store):
                 raise ValueError(f"a CUDA graph appended {cause} to sequence {sequence}")
 
     def shape(self, group: int = 1) -> Shape:
-        return shape_for(self.config, self.kv_heads, group, self.head_dim, self.channels)
+        sizes = self.kv_heads, group, self.head_dim, self.channels
+        return shape_for(self.config, *sizes, self.device.has_ptx)
 
     def _delta(self, delta: Delta) -> tuple[float, torch.Tensor | None]:
         if isinstance(delta, float):
@@ -167,8 +185,8 @@ class TritonStore(Store):
         lacking = x.dtype == torch.bfloat16 and not self.device.has_bfloat16
         return x.view(torch.int16) if lacking else x
 
-    def _cache(self) -> kernel.Cache:
-        return kernel.Cache._make(map(self._argument, self.tensors))
+    def _cache(self) -> Cache:
+        return Cache._make(map(self._argument, self.tensors))
 
     def _grow(self, pages: int) -> None:
         if self._in_a_graph or _arrays.in_graph_capture(self.tensors.lengths):
@@ -186,16 +204,16 @@ class TritonStore(Store):
         return _arrays.to_numpy(getattr(self.tensors, name)[index])
 
     def _unpack(self, codes: np.ndarray) -> np.ndarray:
-        bits = self.config.bits
+        bits, codes = self.config.bits, codes.mT if self.shape().by_channel else codes
         planes = [(codes >> shift) & (2**bits - 1) for shift in range(0, 16, bits)]
         return np.concatenate(planes, axis=-2).astype(np.uint8)
 
 
 def _expand_marks(
-    marks: torch.Tensor, lengths: list[int], shape: Shape
+    marks: torch.Tensor, on_device: torch.Tensor, shape: Shape
 ) -> tuple[np.ndarray, list[int]]:
     """Marks [pages, rows, blocks_in_tile] -> bool [B, Hkv, blocks]."""
-    pages = np.array(lengths) // shape.page
+    pages = np.array(lengths := on_device.tolist()) // shape.page
     by_row = _arrays.to_numpy(marks[: pages.max()]).swapaxes(0, 1)
     tile = np.arange(0, shape.tiles, max(1, shape.block // shape.tile))
     bits = ((by_row[:, :, None, :] >> tile[:, None]) & 1).astype(bool)

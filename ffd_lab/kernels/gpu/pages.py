@@ -1,0 +1,246 @@
+"""What the Triton kernels do with one page: load it, scan it, select from it and refine.
+
+A *row* is one KV head of one sequence, and a *slot* is one page of one row. `S` is a `Shape`.
+In the shapes below, H is the padded G and C the padded D. Scores are in nats.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ffd_lab.kernels.gpu.numbers import add_pairs, from_fp8, from_int8, halves, unpack, widen
+from ffd_lab.reference.quantize import INT8_UNITS
+
+_INT8_UNITS = tl.constexpr(INT8_UNITS)
+_FP8_GAIN = tl.constexpr(256)  # what `from_fp8` leaves out
+_WORDS_IN_LINE = tl.constexpr(64)
+
+
+class Cache(NamedTuple):
+    """The store's tensors."""
+
+    codes: Any
+    statistics: Any
+    residual: Any
+    v: Any  # Triton's tuples keep the name `values` for themselves
+    units: Any
+    means: Any
+    tail: Any
+    sink: Any
+    value_sum: Any  # float32 [B, Hkv, C], over the sealed pages
+    lengths: Any  # int32 [B]
+    faults: Any  # int32 [B]: not 0 once an append that the host could not check has failed
+
+
+@triton.jit
+def load_query(
+    q: tl.tensor, chosen: tl.tensor, row: tl.tensor, scale: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """A row's queries as columns in pairs [C, 2H], the gain [1, H] that scores then need, the
+    channels that the scan reads [n], and the columns of those [n, 2H].
+
+    The columns lie within ±1, so q·step cannot overflow float16.
+    """
+    channel = tl.arange(0, S.padded_channels)
+    head = tl.arange(0, 2 * S.padded_group)[None, :] // 2
+    q += (row * S.group + head) * S.head_dim
+    real = (head < S.group) & (channel < S.head_dim)[:, None]
+    x = widen(tl.load(q + channel[:, None], mask=real, other=0))
+    size = tl.maximum(tl.max(tl.abs(x), axis=0, keep_dims=True), 1e-20)
+    scanned = x
+    if S.by_channel:
+        rank = tl.arange(0, S.padded_scanned)
+        channel = tl.load(chosen + row * S.padded_channels + tl.minimum(rank, S.scanned - 1))
+        real = (head < S.group) & (rank < S.scanned)[:, None]
+        scanned = widen(tl.load(q + channel[:, None], mask=real, other=0))
+    return x / size, add_pairs(size) * (0.5 * scale), channel, scanned / size
+
+
+@triton.jit
+def load_rows(table: tl.tensor, rows: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """table[rows] as [n, C]. Rows that are not `wanted` are 0, and cost no memory traffic."""
+    channel = tl.arange(0, S.padded_channels)[None, :]
+    mask = wanted[:, None] & (channel < S.channels)
+    return tl.load(table + rows[:, None] * S.channels + channel, mask=mask, other=0)
+
+
+@triton.jit
+def load_values(
+    cache: tl.tuple, slot: tl.tensor, token: tl.tensor, wanted: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Some of a page's values [n, C]. If they are int8, pairs [n, C / 2] and their units [n, 1]."""
+    start = cache.v + slot * (S.page * S.channels)
+    if S.int8_values:  # two channels to a word, since the cards can transpose only 16 bits
+        pair = tl.arange(0, S.padded_channels // 2)[None, :]
+        place = start.to(tl.pointer_type(tl.int16)) + token[:, None] * (S.channels // 2) + pair
+        values = tl.load(place, mask=wanted[:, None] & (pair < S.channels // 2), other=0)
+        units = tl.load(cache.units + slot * S.page + token, mask=wanted, other=0)[:, None]
+    else:
+        values, units = load_rows(start, token, wanted, S), wanted
+    return values, units
+
+
+@triton.jit
+def load_statistic(
+    cache: tl.tuple,
+    slot: tl.tensor,
+    which: tl.constexpr,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """A page's step (0) or center (1) in some channels [n]."""
+    place = cache.statistics + (slot * (1 + S.centered) + which) * S.channels + channel
+    return tl.load(place, mask=channel < tl.where(exists, S.channels, 0), other=0)
+
+
+@triton.jit
+def load_statistics(
+    cache: tl.tuple, slot: tl.tensor, query: tl.tuple, exists: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """The step of the scanned channels, and the center of all. Symmetric codes ignore that."""
+    step = load_statistic(cache, slot, 0, query[2], exists, S)
+    every = tl.arange(0, S.padded_channels)
+    return step, load_statistic(cache, slot, 1, every, exists, S) if S.centered else step
+
+
+@triton.jit
+def prefetch_codes(cache: tl.tuple, slot: tl.tensor, query: tl.tuple, S: tl.constexpr) -> None:
+    """Bring the codes that a page's scan will read into the L2 cache. That takes no registers."""
+    if S.prefetches:
+        if S.by_channel:
+            word = query[2] * S.word_rows
+        else:
+            lines: tl.constexpr = (S.word_rows * S.padded_channels - 1) // _WORDS_IN_LINE + 1
+            word = tl.minimum(tl.arange(0, lines) * _WORDS_IN_LINE, S.word_rows * S.channels - 1)
+        place = cache.codes + slot * (S.word_rows * S.channels) + word
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [place], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def scan(
+    cache: tl.tuple,
+    slot: tl.tensor,
+    step: tl.tensor,
+    center: tl.tensor,
+    query: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Scan a page. Returns a tuple of scores [tile, H], one for each tile, q·step [n, 2H], and
+    q·center [tile, H] without the gain."""
+    q, gain, channel, scanned = query
+    token, codes = tl.arange(0, S.tile), cache.codes + slot * (S.word_rows * S.channels)
+    if S.by_channel:
+        words = tl.load(codes + channel[None, :] * S.word_rows + token[:, None] % S.word_rows)
+    else:
+        words = load_rows(codes, token % S.word_rows, token >= 0, S)
+    if S.word_rows < S.tile:
+        words = words >> (token // S.word_rows * S.bits).to(tl.int16)[:, None]
+    folded = halves(scanned * step.to(tl.float32)[:, None], tl.float16)
+
+    offset = tl.zeros((S.tile, 2 * S.padded_group), tl.float32)
+    if S.centered:
+        centers = tl.broadcast_to(center[None, :], (S.tile, S.padded_channels))
+        offset = tl.dot(centers, halves(q, tl.float16))
+    # The score of a key whose codes are all 0.
+    base = tl.dot(tl.full(words.shape, (1 - 2**S.bits) / 2, tl.float16), folded, offset)
+    base = add_pairs(base) * gain
+
+    scores = ()  # type: Any
+    for tile in tl.static_range(S.tiles):
+        unpacked, code_scale = unpack(words, tile * (16 // S.tiles), S.bits)
+        scores += (tl.fma(add_pairs(tl.dot(unpacked, folded)), gain * code_scale, base),)
+    return scores, folded, add_pairs(offset)
+
+
+@triton.jit
+def pick(scores: tl.tuple, tile: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """scores[tile]. Registers cannot be indexed at run time."""
+    chosen = scores[0]
+    for other in tl.static_range(1, S.tiles):
+        chosen = tl.where(tile == other, scores[other], chosen)
+    return chosen
+
+
+@triton.jit
+def select(scores: tl.tuple, threshold: tl.tensor, forced: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Marks [blocks_in_tile]: bit j of mark i says that block i of tile j is kept.
+
+    Blocks that begin before the page's token `forced` are kept whatever they score.
+    """
+    hits = tl.zeros(scores[0].shape, tl.int32)
+    for tile in tl.static_range(S.tiles):
+        hits |= tl.where(scores[tile] >= threshold, 1 << tile, 0)
+    by_block = tl.reshape(tl.reduce_or(hits, 1), (S.blocks_in_tile, S.tile // S.blocks_in_tile))
+    start = tl.arange(0, S.blocks_in_tile) * S.block
+    forced_tiles = tl.cdiv(tl.minimum(tl.maximum(forced - start, 0), S.page), S.tile)
+    marks = tl.reduce_or(by_block, 1) | ((1 << forced_tiles) - 1)
+    span: tl.constexpr = S.block // S.tile
+    if span > 1:  # a block of several tiles takes them all
+        for first in tl.static_range(0, S.tiles, span):
+            marks |= tl.where(marks & ((2**span - 1) << first) != 0, (2**span - 1) << first, 0)
+    return marks
+
+
+@triton.jit
+def token_marks(marks: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The mark of each token's block: [tile]."""
+    shape: tl.constexpr = (S.blocks_in_tile, S.tile // S.blocks_in_tile)
+    return tl.reshape(tl.broadcast_to(marks[:, None], shape), (S.tile,))
+
+
+@triton.jit
+def skipped_score(
+    scores: tl.tuple, marks: tl.tensor, threshold: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The log-sum-exp of a page's skipped tokens, [1, H]. All lie below the threshold."""
+    peak, by_token = tl.clamp(threshold, -1e30, 1e30), token_marks(marks, S)[:, None]
+    total = tl.zeros(scores[0].shape, tl.float32)
+    for tile in tl.static_range(S.tiles):
+        total += tl.where(by_token & (1 << tile) == 0, tl.exp(scores[tile] - peak), 0.0)
+    return peak + tl.log(tl.sum(total, axis=0, keep_dims=True))
+
+
+@triton.jit
+def refine(
+    cache: tl.tuple,
+    slot: tl.tensor,
+    scanned: tl.tuple,
+    tile: tl.tensor,
+    residual: tl.tensor,
+    query: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The refined scores [tile, H] of residual [tile, C], from what `scan` gave.
+
+    `tile` says which tile the tokens are from: one for all, or [tile, 1].
+    """
+    scores, folded, offset = scanned
+    q, gain = query[0], query[1]
+    if S.residual == "whole":
+        if S.by_channel:
+            step = load_statistic(cache, slot, 0, tl.arange(0, S.padded_channels), slot >= 0, S)
+            folded = halves(q * step.to(tl.float32)[:, None], tl.float16)
+        rest = add_pairs(tl.dot(from_int8(residual), folded))
+        refined = tl.fma(rest, 2**S.bits / _INT8_UNITS, offset) * gain
+    else:
+        refined = pick(scores, tile, S)
+        if S.residual == "int8":
+            refined += add_pairs(tl.dot(from_int8(residual), folded)) * (gain / _INT8_UNITS)
+        elif S.residual == "fp8":
+            rest = add_pairs(tl.dot(from_fp8(residual), halves(q, tl.float16)))
+            refined += rest * (gain * _FP8_GAIN)
+    return refined
+
+
+@triton.jit
+def load_residual(
+    cache: tl.tuple, slot: tl.tensor, token: tl.tensor, wanted: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    residual = token
+    if S.residual != "none":
+        residual = load_rows(cache.residual + slot * (S.page * S.channels), token, wanted, S)
+    return residual
