@@ -39,6 +39,21 @@ def test_the_command_writes_a_full_table(tmp_path, capsys):
     assert "numba" in table.versions[0]
 
 
+def test_a_trace_is_timed_at_the_stated_error(example, tmp_path):
+    arguments = ["bench-trace", "example", "--presets", "fast", "--error", "0.1", "--rounds", "2"]
+    assert main([*arguments, "-o", str(tmp_path / "t.csv")]) == 0
+    row = ffd.tables.read(tmp_path / "t.csv").iloc[0]
+    last = {"steps": [len(example.layer(2).q) - 1], "progress": False}
+    swept = ffd.sweeps.summary(ffd.sweep(example, "fast", delta=row.delta, **last)).iloc[0]
+    assert swept.error == pytest.approx(row.error, abs=1e-3)
+    assert swept.traffic == pytest.approx(row.traffic, rel=1e-3)
+    assert 0.095 < row.error <= 0.1
+    assert row.over_read == pytest.approx(row.read_ms / row.ffd_ms)
+    assert row.read_gb_per_s * row.read_ms * 1e6 == pytest.approx(4 * 3 * row.tokens * 256)
+    with pytest.raises(ValueError, match=r"fast cannot reach error=0\.001: its least is"):
+        ffd.bench.on_trace(example, ["fast"], error=0.001)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_the_interpreter_is_never_timed():
     with pytest.raises(ValueError, match="needs a GPU"):

@@ -46,10 +46,17 @@ class CpuClock:
 
     def ceiling(self) -> float:
         """The best GB/s that all threads reach when they only read memory."""
-        half = len(self._ballast) // 2
-        reads = (self._ballast.sum, lambda: self._ballast[:half] @ self._ballast[half:])
-        times = race(self, [Contender(read, lambda: None) for read in reads], rounds=7)
+        times = race(self, _readers(self._ballast), rounds=7)
         return self._ballast.nbytes / times.min() / 1e6
+
+    def readers(self, size: int) -> list[Contender]:
+        """Ways to read that many bytes and do next to nothing with them."""
+        return _readers(torch.from_numpy(np.ones(size // 8 * 2, np.float32)))  # on huge pages
+
+
+def _readers(memory: torch.Tensor) -> list[Contender]:
+    first, second = memory.chunk(2)
+    return [Contender(read, lambda: None) for read in (memory.sum, lambda: first @ second)]
 
 
 class GpuClock:

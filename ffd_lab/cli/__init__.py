@@ -19,6 +19,7 @@ _COMMANDS = (
     "eval",
     "figures",
     "bench",
+    "bench-trace",
     "bench-generate",
     "cpu-check",
     "gpu-report",
