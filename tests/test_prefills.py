@@ -38,7 +38,7 @@ def test_a_capture_from_a_prefill_is_the_same_and_reads_only_its_steps(tmp_path)
     for ids in (IDS, IDS[:120], [*IDS, 5, 6, 7, 8, 9]):
         expected, counts = capture(model, ids, **options), counted(model)
         trace = capture(model, ids, prefill=path, **options)
-        assert sum(counts) <= 5
+        assert sum(counts) <= 128 + 5  # the beginning, to check the model, and the steps
         for ours, theirs in zip(trace.layer(1), expected.layer(1), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
@@ -49,7 +49,14 @@ def test_another_model_or_text_is_refused_and_the_file_stays(tmp_path):
     stored, retrained = path.read_bytes(), tiny("llama")
     with torch.no_grad():
         retrained.lm_head.weight.mul_(2)
+    stretched, edited, hooked = (tiny("llama") for _ in range(3))
+    stretched.model.rotary_emb.inv_freq /= 4
+    edited.model.layers[1].self_attn.k_proj.weight.data[-8:] = 0
+    hooked.model.layers[0].mlp.register_forward_hook(lambda *x: -9 * x[2])
     for other, ids, message in (
+        (stretched, IDS, "another model: this one gives other keys in layer 0"),
+        (edited, IDS, "another model: this one gives other keys in layer 1"),
+        (hooked, IDS, "another model: this one gives other keys in layer 1"),
         (retrained, IDS, "another model: its weights"),
         (tiny("llama").bfloat16(), IDS, "its model_dtype is float32"),
         (tiny("qwen2"), IDS, "another model"),

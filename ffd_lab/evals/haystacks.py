@@ -54,6 +54,11 @@ def haystack(
     room = check_integer("tokens", tokens, low=1) - _ROOM
     if (whole := len(prompt(len(filler)))) <= room:
         raise ValueError(f"the text fills {whole:,} of {tokens:,} tokens: give a longer one")
+    if (least := len(prompt(0)) + _ROOM) > tokens:
+        raise ValueError(
+            f"tokens is too few: the {len(facts)} facts alone need {least:,}. Give more tokens, or "
+            "fewer samples or tasks"
+        )
     units = fill(prompt, room, f"{len(facts)} facts")
     prompts = {key: prompt(units, *item.problem[:2]) for key, item in items.items()}
     columns = zip(prompt(units, "?"), *prompts.values(), strict=False)

@@ -19,6 +19,8 @@ from ffd_lab.hf import hooks, models
 
 VERSION = 1
 _KEY = "ffd_lab.prefill"
+_READ_AGAIN = 128  # the first tokens of a stored text, to see that this model gives the same
+_ROUNDING = 5e-3  # by which two machines may differ in float32
 
 
 @torch.inference_mode()
@@ -33,13 +35,18 @@ def cache_of(
     cache = DynamicCache(config=model.config)
     if cause := obstacle(model):
         raise ValueError(f"this model can take no stored prefill: {cause}")
-    if not path.exists():
+    if is_new := not path.exists():
         _write(model, ids, check_writable(path), progress)
     if (stored := _stored_tokens(model, ids, path)) < count / 2:
         warn(f"{path} holds only {stored:,} of {count:,} tokens. Delete it, to store them all")
     with _opened(path) as (file, header):
+        again = (
+            None if is_new else _read(model, _tensor(file, header, "ids")[:_READ_AGAIN].tolist())
+        )
         for layer in range(len(cache.layers) if count else 0):
             k, v = (_tensor(file, header, f"layers.{layer}.{name}") for name in "kv")
+            if again is not None:
+                _check_same(again.layers[layer], k, v, f"{path} was read by another model", layer)
             cache.update(*(x[None, :, :count].to(model.device) for x in (k, v)), layer)
     return cache
 
@@ -70,7 +77,19 @@ def _stored_tokens(model: Any, ids: Sequence[int], path: Path) -> int:
     return len(stored)
 
 
-def _write(model: Any, ids: Sequence[int], path: Path, progress: bool) -> None:
+def _check_same(again: Any, k: torch.Tensor, v: torch.Tensor, what: str, layer: int) -> None:
+    """A name and a glimpse of the weights miss another RoPE, an edited head or a hook."""
+    for name, ours, stored in (("keys", again.keys[0], k), ("values", again.values[0], v)):
+        theirs = stored[:, : ours.shape[1]].float()
+        error = (ours.float().cpu() - theirs).norm(dim=(1, 2)) / theirs.norm(dim=(1, 2))
+        if (error > max(_ROUNDING, 32 * torch.finfo(stored.dtype).eps)).any():
+            raise ValueError(
+                f"{what}: this one gives other {name} in layer {layer}. Its weights, its config or "
+                "its hooks differ. Use another file"
+            )
+
+
+def _read(model: Any, ids: Sequence[int], progress: bool = False) -> Any:
     layers = model.config.get_text_config().num_hidden_layers
     with tqdm(total=layers, desc="prefill", unit="layer", disable=not progress) as bar:
 
@@ -80,9 +99,13 @@ def _write(model: Any, ids: Sequence[int], path: Path, progress: bool) -> None:
 
         detach = hooks.attach(model, attend)
         try:  # in one pass, which needs no mask and so is faster than in pieces
-            _, cache = models.feed(model, torch.tensor([list(ids)]), None)
+            return models.feed(model, torch.tensor([list(ids)]), None)[1]
         finally:
             detach()
+
+
+def _write(model: Any, ids: Sequence[int], path: Path, progress: bool) -> None:
+    cache = _read(model, ids, progress)
     tensors = {"ids": torch.tensor(list(ids))}
     for number, layer in enumerate(cache.layers):
         for name, x in (("k", layer.keys), ("v", layer.values)):
