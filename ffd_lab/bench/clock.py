@@ -39,7 +39,8 @@ class CpuClock:
 
         return sample
 
-    def seconds(self, call: Call) -> tuple[Any, float]:
+    @staticmethod
+    def seconds(call: Call) -> tuple[Any, float]:
         """The result and the wall time of one call, as the caches happen to be."""
         start = time.perf_counter()
         return call(), time.perf_counter() - start

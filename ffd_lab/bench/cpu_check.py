@@ -1,6 +1,7 @@
 """Properties of the CPU kernel that a race against dense attention does not show.
 
-All use `centered` on synthetic data. Whatever is compared is timed in turns.
+All use synthetic data, and `centered` unless they say otherwise.
+Whatever is compared is timed in turns.
 """
 
 import os
@@ -30,15 +31,15 @@ _CONFIG = Config.centered()
 
 
 def run(tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
-    checks = (compilation, fixed_cost, linearity, peak_memory, threads, alternation, vector_paths)
-    for check in checks:
+    costs = (compilation, fixed_cost, packing, linearity, peak_memory)
+    for check in (*costs, threads, alternation, vector_paths):
         for what, value, unit in check(tokens, rounds):
             yield {"measure": what, "value": value, "unit": unit, **machine.describe("cpu")}
 
 
 def compilation(tokens: int, rounds: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        for what in ("first call ever, which compiles", "first call of a later process"):
+        for what in ("first cache and step ever", "first cache and step of a later process"):
             with _process({"NUMBA_CACHE_DIR": folder}) as process:
                 yield what, process.submit(_first_call_seconds).result(), "s"
 
@@ -47,6 +48,17 @@ def fixed_cost(tokens: int, rounds: int) -> Iterator[Figure]:
     for shape in ("llama-8b", "smollm2"):
         call = _step(shape, 1, 0)
         yield f"a call on one token, {shape}", np.median(_times_in_a_row(call)) * 1e6, "µs"
+
+
+def packing(tokens: int, rounds: int) -> Iterator[Figure]:
+    _, _, k, v = workloads.synthetic("smollm2", 8192, 0.05, _CONFIG)
+    for name in ("centered", "fast"):
+
+        def pack(config: Config = Config.preset(name)) -> list[KVCache]:  # noqa: B008
+            return [KVCache.from_arrays(k, v, config, "cpu") for _ in range(30)]
+
+        seconds = np.median([CpuClock.seconds(pack)[1] for _ in range(rounds)])
+        yield f"packing 30 layers of smollm2 at 8,192 tokens, {name}", seconds, "s"
 
 
 def linearity(tokens: int, rounds: int) -> Iterator[Figure]:
@@ -136,8 +148,9 @@ def _set_environment(environment: dict[str, str]) -> None:
 
 
 def _first_call_seconds() -> float:
+    _, q, k, v = workloads.synthetic("smollm2", 4096, 0.05, _CONFIG)  # enough to start the threads
     start = time.perf_counter()
-    _step("smollm2", 1, 0)()
+    decode(q, KVCache.from_arrays(k, v, _CONFIG, "cpu"))
     return time.perf_counter() - start
 
 
