@@ -62,7 +62,7 @@ def checked(trace: Any) -> Trace:
     trace = traces.example() if trace is None else check_trace(trace)
     if (shortest := min(trace.positions) + 1) < 2 * Config.page_size:
         raise ValueError(
-            f"the paper's analyses need two pages (256 tokens) at each step, and one has {shortest} tokens"
+            f"the paper's analyses need two pages (256 tokens) at each step, got {shortest}"
         )
     return trace
 
