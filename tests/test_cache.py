@@ -71,6 +71,13 @@ def test_the_cache_is_really_packed(backend):
     assert sum(x.nbytes for x in arrays) == cache.allocated_bytes == 8 * per_page + 128 * 32 * 2
 
 
+def test_a_short_cpu_cache_counts_all_the_room_that_it_has():
+    _, k, v = peaked(128 * 2 + 5, dim=32, dtype="float16")
+    cache = KVCache.from_arrays(k, v, Config.centered(), "cpu")
+    store = cache._store
+    assert cache.allocated_bytes == store.tail.nbytes + store.paged["spans"].array.nbytes
+
+
 def test_growth_is_geometric_and_tight():
     _, k, v = peaked(16, dim=16)
     cache, sizes = KVCache(Config.centered(page_size=16), "reference"), set()

@@ -113,6 +113,10 @@ class CpuStore(HostStore):
         skipped = np.ndarray((batch, heads), np.float32, mass) if self.config.compensate else None
         return Step(output, partial(_blocks, kept, self.kv_heads, lengths, self.config), skipped)
 
+    def reserve(self, tokens: int) -> None:
+        super().reserve(tokens)
+        self.capacity += -self.capacity % (SPAN // self.config.page_size)  # room comes in spans
+
     def select(self, sequences: list[int]) -> None:
         self.value_sum, self._located = self.value_sum[sequences], None
         super().select(sequences)
