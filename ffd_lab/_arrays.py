@@ -16,7 +16,6 @@ FLOATS = {
     "float32": np.dtype(np.float32),
     "float64": np.dtype(np.float64),
 }
-_NAMES: dict[Any, str] = {dtype: name for name, dtype in FLOATS.items()}
 
 # Page statistics are float16, and a step can be twice the largest key.
 KEY_LIMIT = 32_000.0
@@ -38,7 +37,12 @@ def in_graph_capture(x: Array) -> bool:
 
 
 def dtype_name(x: Array) -> str:
-    return _NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+    return _name_of(x.dtype)
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def to_numpy(x: Array) -> np.ndarray:
@@ -55,7 +59,7 @@ def to_tensor(x: Array) -> Any:
     """`x` as a torch tensor, sharing its memory if torch can."""
     torch = sys.modules["torch"]
     if not isinstance(x, np.ndarray):
-        return x.detach()
+        return x.detach() if x.requires_grad else x
     if not x.flags.writeable or min(x.strides, default=0) < 0:
         x = x.copy()
     if x.dtype == FLOATS["bfloat16"]:
@@ -67,7 +71,8 @@ def like(x: Array, model: Array, dtype: str | None = None) -> Array:
     """`x` in the array type and on the device of `model`, and in `dtype` if that is given."""
     if isinstance(model, np.ndarray):
         return to_numpy(x) if dtype is None else to_numpy(x).astype(FLOATS[dtype], copy=False)
-    return to_tensor(x).to(model.device, dtype and getattr(sys.modules["torch"], dtype))
+    x, kind = to_tensor(x), dtype and getattr(sys.modules["torch"], dtype)
+    return x if x.dtype == kind and x.device == model.device else x.to(model.device, kind)
 
 
 def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
@@ -120,8 +125,6 @@ def check_finite(name: str, x: Array, limit: float) -> None:
 
 def check_tokens(k: Array, v: Array, counts: list[int]) -> None:
     """The first counts[b] tokens of each sequence b of k and v [B, Hkv, T, D] can be stored."""
-    if in_graph_capture(k):  # a graph cannot wait for the answer
-        return
     for name, x, limit in (("k", k, KEY_LIMIT), ("v", v, VALUE_LIMIT)):
         if min(counts) == x.shape[2]:
             check_finite(name, x, limit)

@@ -13,6 +13,7 @@ import numpy as np
 
 import ffd_lab as ffd
 from ffd_lab import _arrays, reference
+from ffd_lab.reference.reads import count_reads, total
 
 ROOT = Path(__file__).parent.parent
 
@@ -73,6 +74,9 @@ def check_agreement(backend, q, k, v, config, scale=None, cache=None):
     expected = reference.explain(q, k, v, config, scale=scale)
     kept = _arrays.to_numpy(result.kept)
     assert kept.shape == expected.kept.shape
+
+    counted = [count_reads(x, k.shape[2], k.shape[3], config) for x in kept]
+    assert result.reads == total(counted)
 
     largest_keys = np.abs(wide(k)).max(axis=2).repeat(q.shape[1] // k.shape[1], axis=1)
     reach = (np.abs(wide(q)) * largest_keys).sum(-1).max() * (scale or q.shape[-1] ** -0.5)

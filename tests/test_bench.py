@@ -35,7 +35,7 @@ def test_the_command_writes_a_full_table(tmp_path, capsys):
     assert np.allclose(table.speedup, table.dense_ms / table.ffd_ms)
     assert (table.ffd_ms_p10 <= table.ffd_ms_p90).all()
     assert np.allclose(table.bytes_read / table.dense_bytes, (2.25 + 24 * table.kept) / 32)
-    assert table.dense_forms_ms[0].count(";") == 4 * 3 - 1
+    assert table.dense_forms_ms[0].count(";") == 3 * len(baselines.forms("cpu")) - 1
     assert "numba" in table.versions[0]
 
 

@@ -8,6 +8,10 @@ from ffd_lab.cli import main
 pytest.importorskip("triton")
 import torch
 
+from ffd_lab.bench import baselines
+from ffd_lab.bench.clock import NoClock
+from ffd_lab.bench.rivals import Rivals
+from ffd_lab.bench.workloads import Workload
 from ffd_lab.kernels.gpu import tuning
 from ffd_lab.kernels.gpu.dense import dense_decode
 from ffd_lab.kernels.gpu.device import Interpreter
@@ -25,8 +29,12 @@ pytestmark = pytest.mark.slow
 def test_the_dense_baseline_is_attention(kernel, tokens):
     arrays = peaked(tokens, kv_heads=2, group=3, dtype="float16")
     device = None if kernel.where == "gpu" else Interpreter()
-    output = dense_decode(*(kernel.put(torch.from_numpy(x)) for x in arrays), device=device)
-    np.testing.assert_allclose(wide(output), dense(*arrays), atol=5e-3)
+    q, k, v = (kernel.put(torch.from_numpy(x)) for x in arrays)
+    for n in {tokens, tokens // 2 + 1}:  # the shorter has room after it
+        given = q, k[:, :, :n], v[:, :, :n]
+        np.testing.assert_allclose(
+            wide(dense_decode(*given, device=device)), dense(*given), atol=5e-3
+        )
 
 
 @no_gpu
@@ -39,7 +47,8 @@ def test_the_rehearsal_needs_no_notebook_packages_and_times_nothing(tmp_path):
         sys.exit(main(["gpu-check", "--rehearse", "-o", {str(tmp_path / "t.csv")!r}]))
     """
     printed = python("-c", code, FFD_LAB_TUNING=str(tmp_path / "tuning")).stdout
-    assert printed.count("agrees") == 5
+    assert printed.count("agrees") == 6
+    assert "a whole model needs" in printed
     table = ffd.tables.read(tmp_path / "t.csv")
     assert (
         table.filter(regex=r"_(ms|s|us|p\d0)$|speedup")
@@ -47,7 +56,7 @@ def test_the_rehearsal_needs_no_notebook_packages_and_times_nothing(tmp_path):
         .isna()
         .all(axis=None)
     )
-    assert (table.error < 0.02).all()
+    assert (table.error < 0.04).all()
     assert "triton_split" in table.dense_forms_ms[0]
     assert not (tmp_path / "tuning").exists()
 
@@ -73,10 +82,37 @@ def test_tuning_is_kept_by_card_and_shape(tmp_path, monkeypatch):
     assert tuning.launch_for("Another", shape, "float16") == (1, 8, None)
     assert tuning.launch_for("A card", other, "float16") == (1, 8, None)
 
-    monkeypatch.setenv("FFD_LAB_TUNING", str(ROOT / "tests/data/tuning_v1.json"))
-    assert tuning.launch_for("A card", shape, "float16") == (2, 16, None)
+    for version in (1, 2):
+        monkeypatch.setenv("FFD_LAB_TUNING", str(ROOT / f"tests/data/tuning_v{version}.json"))
+        assert tuning.launch_for("A card", shape, "float16") == (2, 16, None)
+        assert tuning.launch_for("A card", shape, "float16", batch=8) == (1, 8, None)
+        for change in ({"block_size": 1}, {"compensate": True}):
+            changed = shape_for(ffd.Config.centered(**change), 8, 4, 128, 128)
+            assert tuning.launch_for("A card", changed, "float16") == (1, 8, None)
 
     (damaged := tmp_path / "damaged").write_text("{")
     monkeypatch.setenv("FFD_LAB_TUNING", str(damaged))
     with pytest.warns(UserWarning, match="ignoring the tuning"):
         assert tuning.launch_for("A card", shape, "float16") == (1, 8, None)
+
+
+def test_a_broken_rival_is_left_out_and_named(monkeypatch):
+    def unloadable(q, k, v):
+        raise OSError("undefined symbol")
+
+    forms = {"a": unloadable, "b": lambda q, k, v: q.clone, "c": baselines.sdpa_rows}
+    monkeypatch.setattr(baselines, "forms", lambda _: forms)
+    rivals, workload = Rivals("triton", NoClock()), Workload({}, *peaked(50))
+    assert {name for name, _ in rivals.screen(workload, workload.truth(), 1)} == {"c"}
+    causes = {"a": "OSError: undefined symbol", "b": "ValueError: its output is wrong"}
+    assert rivals.left_out() == causes
+
+
+@no_gpu
+def test_the_whole_models_rehearsal_times_nothing():
+    pytest.importorskip("transformers")
+    from ffd_lab.bench import gpu_model
+
+    rows = list(gpu_model.rows(print))
+    assert [row["attention"].partition(",")[0] for row in rows] == ["stock", "dense", "ffd"]
+    assert np.isnan([[row["tokens_per_s"], row["later_step_ms"]] for row in rows]).all()

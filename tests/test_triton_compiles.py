@@ -13,7 +13,9 @@ import torch
 from ffd_lab.bench import SHAPES, gpu_report
 from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, AbsentCard, MachineCode, compile_step
 from ffd_lab.kernels.gpu.dense import dense_decode
+from ffd_lab.kernels.gpu.shape import shape_for
 from ffd_lab.kernels.gpu.store import TritonStore
+from ffd_lab.kernels.gpu.tuning import candidates
 
 CASES = {
     "llama": (Config.centered(), "float16", 4, 128),
@@ -83,3 +85,12 @@ def test_the_dense_baseline_compiles():
 def test_the_next_pages_codes_are_prefetched(config):
     scan, _ = compile_step(90, config, "float16")["split_kernel"].loops()
     assert any(opcode.startswith("CCTL") and "PF" in opcode for opcode in scan)
+
+
+def test_no_candidate_of_the_tuning_spills():
+    config = Config.fast()
+    for launch in {
+        x._replace(warps_per_processor=8)
+        for x in candidates(shape_for(config, 8, 4, 128, 128), "float16")
+    }:
+        assert compile_step(90, config, "float16", launch=launch)["split_kernel"].spilled_bytes == 0

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from ffd_lab.bench import ggml
+
 Form = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]
+COPYING = ("flash_attn", "llama_cpp_products", "llama_cpp_flash")  # k and v, to their own layout
 
 
 def _as_rows(q: Tensor, k: Tensor) -> Tensor:
@@ -85,7 +88,8 @@ def forms(backend: str) -> dict[str, Form]:
     """The forms to race against a back end, by name."""
     everywhere: dict[str, Form] = {"sdpa_rows": sdpa_rows, "sdpa_gqa": sdpa_gqa, "matmul": matmul}
     if backend != "triton":
-        return everywhere | {"sdpa_split": sdpa_split}
+        theirs = (ggml.llama_cpp_products, ggml.llama_cpp_flash) if find_spec("llama_cpp") else ()
+        return everywhere | {form.__name__: form for form in (sdpa_split, *theirs)}
     found = everywhere | {f"triton_split_{n}": partial(triton_split, n) for n in (2, 4, 8)}
     for name in ("CUDNN", "FLASH", "EFFICIENT"):
         for form in (sdpa_rows, sdpa_gqa):

@@ -6,6 +6,7 @@ With no GPU the same steps run as a rehearsal in the interpreter, on tiny sizes 
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from ffd_lab.reference.explain import relative_error
 Log = Callable[[str], None]
 
 _MARGIN = 2e-3  # nats from the threshold, within which a block may go either way
+_CENTERED = Config.centered()
 _SETTINGS = [
+    (Config.fast(), "bfloat16"),
     (Config.centered(), "float16"),
     (Config.paper(), "bfloat16"),
     (Config.released(bits=4), "float32"),
@@ -34,19 +37,24 @@ _SETTINGS = [
 def run(seconds: float, log: Log) -> Iterator[dict[str, Any]]:
     """The benchmark's rows, most telling first. None is begun that would end after `seconds`."""
     deadline, on_gpu = time.monotonic() + seconds, torch.cuda.is_available()
-    bench = speed.Bench("triton", Config.centered(), rounds=30)
-    check_steps(bench.clock.device, None if on_gpu else 700, log)
-    check_growth(bench.clock.device, log)
-    for shape in ("llama-8b", "smollm2") if on_gpu else ("one-kv-head",):
-        tune(bench, workloads.synthetic(shape, 1 << 17 if on_gpu else 300, 0.02, bench.config), log)
-    cases, longest = _cases(on_gpu), 0.0
-    for done, case in enumerate(cases):
+    benches = [speed.Bench("triton", config, rounds=30) for config in (Config.fast(), _CENTERED)]
+    benches[1].rivals = benches[0].rivals  # the dense forms are screened once
+    device = benches[0].clock.device
+    check_steps(device, None if on_gpu else 700, log)
+    check_growth(device, log)
+    for bench in benches:
+        shape, tokens = ("llama-8b", 1 << 17) if on_gpu else ("one-kv-head", 300)
+        tune(bench, workloads.synthetic(shape, tokens, 0.02, bench.config), log)
+    cases, longest = list(product(_cases(on_gpu), benches)), 0.0
+    for done, (case, bench) in enumerate(cases):
         if (start := time.monotonic()) + longest > deadline and done:
             log(f"Out of time: {len(cases) - done} of {len(cases)} cases were left out.")
-            return
+            break
         yield from bench.rows([case], progress=False)
         longest = max(longest, time.monotonic() - start)
         log(f"ran case {done + 1} of {len(cases)}")
+    for name, cause in benches[0].rivals.left_out().items():
+        log(f"The rival {name} was left out: {cause}")
 
 
 def check_steps(device: str, tokens: int | None, log: Log) -> None:

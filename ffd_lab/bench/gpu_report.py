@@ -1,19 +1,25 @@
 """What the compiler makes of the fused Triton kernel for each architecture. No GPU is needed."""
 
 import re
+import statistics
+import time
 from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 import pandas as pd
+import torch
 import triton
 from tqdm.auto import tqdm
 
 from ffd_lab._checks import check_choice
+from ffd_lab.bench import machine
 from ffd_lab.bench.workloads import SHAPES
 from ffd_lab.config import Config
-from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, compile_step
+from ffd_lab.kernels.cache import KVCache
+from ffd_lab.kernels.decode import decode
+from ffd_lab.kernels.gpu.compiler import ARCHITECTURES, compile_step, pretending
 
 CASES = [
     ("llama-8b", "centered", "float16"),
@@ -30,8 +36,23 @@ def report(architectures: Sequence[int] = ARCHITECTURES) -> pd.DataFrame:
         product([check_choice("architecture", a, ARCHITECTURES) for a in architectures], CASES)
     )
     return pd.DataFrame(
-        [row(architecture, *case) for architecture, case in tqdm(grid, desc="compile")]
-    )
+        row(architecture, *case) | {"host_us": host_microseconds(architecture, *case)}
+        for architecture, case in tqdm(grid, desc="compile")
+    ).assign(host=machine.processor_name())
+
+
+def host_microseconds(architecture: int, shape: str, preset: str, dtype: str) -> float:
+    """Our own Python in one layer's `append` and `decode`, without Triton's launcher and driver."""
+    (query_heads, kv_heads, head_dim), seconds = SHAPES[shape], []
+    k = torch.zeros((1, kv_heads, 1, head_dim), dtype=getattr(torch, dtype))
+    q, cache = k.new_zeros(1, query_heads, head_dim), KVCache(Config.preset(preset), "triton")
+    with pretending(architecture):
+        for _ in range(1000):
+            start = time.perf_counter()
+            cache.append(k, k)
+            decode(q, cache)
+            seconds.append(time.perf_counter() - start)
+    return round(statistics.median(seconds) * 1e6, 1)
 
 
 def row(architecture: int, shape: str, preset: str, dtype: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Find the dense forms that are fastest on a workload."""
 
 import warnings
-from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -14,8 +13,6 @@ from ffd_lab.bench.workloads import WARM_TOKENS, Workload
 from ffd_lab.reference.explain import relative_error
 
 _FINALISTS = 2  # they run beside FFD, and the faster in that race is the baseline
-# Not every kernel takes every dtype, shape and card, and each says so in its own way.
-_UNSUPPORTED = (RuntimeError, ValueError, KeyError, AssertionError, ImportError)
 
 
 class Rivals:
@@ -24,6 +21,12 @@ class Rivals:
     def __init__(self, backend: str, clock: Clock) -> None:
         self._forms, self._clock = baselines.forms(backend), clock
         self._times: dict[tuple, dict[tuple[str, str], float]] = {}
+        self._causes: dict[str, str] = {}
+
+    def left_out(self) -> dict[str, str]:
+        """The forms that have failed every time, with the first cause."""
+        ran = {name for times in self._times.values() for name, _ in times}
+        return {name: cause for name, cause in self._causes.items() if name not in ran}
 
     def screen(
         self, workload: Workload, truth: np.ndarray, batch: int
@@ -58,17 +61,22 @@ class Rivals:
     ) -> dict[tuple[str, str], float]:
         data, times = self._data(workload, batch, dtype), {}
         for name, form in self._forms.items():
-            with warnings.catch_warnings(action="ignore"), suppress(*_UNSUPPORTED):
-                contender = Contender(*(form(*x) for x in data))
-                contender.warm_up()
-                output, seconds = self._clock.seconds(contender.call)
-                output = _arrays.to_numpy(output.float()).reshape(batch, *truth.shape[1:])
-                if relative_error(output, truth).mean() < 0.25:  # 16-bit scores can be this rough
-                    # A call of seconds is timed well enough once. On a GPU, it was compiling.
-                    once = seconds > 1 and self._clock.device == "cpu"
-                    ms = seconds * 1e3 if once else race(self._clock, [contender], rounds=3).min()
-                    times[name, dtype] = ms
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    times[name, dtype] = self._time(Contender(*(form(*x) for x in data)), truth)
+            except Exception as error:  # not every kernel takes every dtype, shape and card
+                self._causes.setdefault(name, f"{type(error).__name__}: {error}".partition("\n")[0])
         return times
+
+    def _time(self, contender: Contender, truth: np.ndarray) -> float:
+        contender.warm_up()
+        output, seconds = self._clock.seconds(contender.call)
+        output = _arrays.to_numpy(output.float()).reshape(-1, *truth.shape[1:])
+        if not relative_error(output, truth).mean() < 0.25:  # 16-bit scores can be this rough
+            raise ValueError("its output is wrong")
+        # A call of seconds is timed well enough once. On a GPU, it was compiling.
+        once = seconds > 1 and self._clock.device == "cpu"
+        return seconds * 1e3 if once else race(self._clock, [contender], rounds=3).min()
 
     def _data(self, workload: Workload, batch: int, dtype: str) -> list[list[torch.Tensor]]:
         """The inputs to time, and those to warm up on."""

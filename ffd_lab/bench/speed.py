@@ -113,7 +113,7 @@ class Bench:
         self.rounds = check_integer("rounds", rounds, low=1)
         gpu_clock = GpuClock if torch.cuda.is_available() else NoClock
         self.clock: Clock = CpuClock() if backend == "cpu" else gpu_clock()
-        self._rivals = Rivals(backend, self.clock)
+        self.rivals = Rivals(backend, self.clock)
 
     def rows(self, cases: Sequence[Case], progress: bool) -> Iterator[dict[str, Any]]:
         settings = {"config": repr(self.config), "backend": self.backend, "rounds": self.rounds}
@@ -126,13 +126,13 @@ class Bench:
             del workload  # before the next one is made
 
     def _row(self, workload: Workload, truth: np.ndarray, batch: int) -> dict[str, Any]:
-        screened = self._rivals.screen(workload, truth, batch)
+        screened = self.rivals.screen(workload, truth, batch)
         small_q, small, _ = self._build(workload, 1, WARM_TOKENS)
         _, first_call_s = self.clock.seconds(lambda: decode(small_q, small))
         q, cache, build_s = self._build(workload, batch)
         result = decode(q, cache)
         ffd = Contender(lambda: decode(q, cache), lambda: decode(small_q, small))
-        finalists = self._rivals.finalists(workload, screened, batch)
+        finalists = self.rivals.finalists(workload, screened, batch)
         ours, *dense = race(self.clock, [ffd, *finalists.values()], self.rounds)
         best = int(np.argmin(np.median(dense, axis=1)))
         ms, bytes_read = np.median(ours), _bytes_read(result.reads, min(4, workload.v.itemsize))

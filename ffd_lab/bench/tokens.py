@@ -1,22 +1,27 @@
 """Tokens a second from a model's own `generate()`."""
 
-import time
-from contextlib import nullcontext
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from ffd_lab._checks import check_integer
+from ffd_lab._checks import check_choice, check_integer
 from ffd_lab._files import PathLike
 from ffd_lab.bench import machine
 from ffd_lab.config import Config
 from ffd_lab.methods.registry import MethodLike, get
 
-_CONTENDERS = ("stock", "preallocated", "ffd")
+if TYPE_CHECKING:
+    from ffd_lab.bench.decoders import Decoder, Timed
+
+_TRIAL_STEPS = 6
+_WRONG = 0.1  # a KL above this is no rounding: the rival computes something else
 
 
 def generation(
@@ -29,90 +34,143 @@ def generation(
     config: MethodLike | None = None,
     rounds: int = 3,
     prefill: PathLike | None = None,
+    cast: str | None = None,
+    compile: bool = False,
+    gguf: PathLike | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Time `new_tokens` after a shared prefill: stock, with a preallocated cache, and with FFD.
 
-    All three are steered to go on with the text itself, so they do the same work on real text.
+    All are steered to go on with the text itself, so they do the same work on real text.
     `tokens_per_s` covers the whole call, in which FFD also packs the cache; `later_step_ms` is
-    the median step after the first. `prefill` is a file, as for `hf.capture`.
+    the median step after the first. `kl` is from the stock model's predictions.
+
+    Args:
+        prefill: A file, as for `hf.capture`.
+        cast: Time a copy of the model in this dtype. The prefill and `kl` keep the model's own.
+        compile: Also time the compiled step: with FFD, with all blocks kept, and dense.
+        gguf: The same model as a GGUF file, to time llama.cpp too. It needs llama-cpp-python.
     """
-    from ffd_lab.hf import enable, models, prefills
+    from ffd_lab.hf import compiled, models, prefills
 
     config = get(Config.centered() if config is None else config)
     if config.kernel_config is None:
         raise ValueError(f"{config.name} has no kernel, so its speed says nothing")
+    check_choice("cast", cast, (None, "bfloat16", "float16", "float32"))
     models.check_model(model)
+    if check_choice("compile", compile, (False, True)):
+        compiled.check(model)
+    if gguf is not None:
+        _check_gguf(Path(gguf))
     models.check_window(model, check_integer("tokens", tokens, low=4))
-    start = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2)
+    known = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2) - 1
     ids = tokenizer(text, verbose=False)["input_ids"][:tokens]
     if len(ids) < tokens:
         raise ValueError(f"text has {len(ids):,} tokens, and tokens is {tokens:,}")
-    turns = _CONTENDERS * check_integer("rounds", rounds, low=1)
-    prefilled: Any = (
-        prefills.cache_of(model, ids, prefill, start - 1, progress) if prefill else None
-    )
-    if rest := ids[prefilled.get_seq_length() if prefill else 0 : start - 1]:
-        with torch.no_grad():
+    rounds = check_integer("rounds", rounds, low=1)
+    with torch.no_grad():
+        prefilled: Any = prefill and prefills.cache_of(model, ids, prefill, known, progress)
+        if rest := ids[prefilled.get_seq_length() if prefill else 0 : known]:
             _, prefilled = models.feed(model, torch.tensor([rest]), prefilled)
-    with enable(model, config):  # compiles the kernel
-        _step_seconds(model, ids[: start + 2], start, deepcopy(prefilled))
-    steps: dict[str, list[np.ndarray]] = {name: [] for name in _CONTENDERS}
-    for name in tqdm(turns, desc="generate", disable=not progress):
-        cache = (
-            _preallocated(model, prefilled, tokens)
-            if name == "preallocated"
-            else deepcopy(prefilled)
-        )
-        with enable(model, config) if name == "ffd" else nullcontext() as handle:
-            steps[name].append(_step_seconds(model, ids, start, cache))
-        kept = handle.reads.sealed_kept_fraction if handle else 1.0  # the last turn is FFD's
-    rates = {name: new_tokens / np.sum(times, axis=1) for name, times in steps.items()}
+        last = torch.tensor([ids[known:-1]], device=model.device)
+        truth = model(last, **{models.cache_argument(model): deepcopy(prefilled)}).logits[0].cpu()
+    if cast:
+        model, prefilled = _cast(model, prefilled, getattr(torch, cast))
+    trial = ids[: known + 1 + _TRIAL_STEPS]
+    chosen = {
+        name: fastest(name, each, trial, truth)
+        for name, each in _contenders(model, prefilled, config, compile, gguf).items()
+    }
+    runs: dict[str, list[Timed]] = {name: [] for name in chosen}
+    for name in tqdm([*chosen] * rounds, desc="generate", disable=not progress):
+        runs[name].append(chosen[name][1](ids))
+    table = pd.DataFrame(
+        {"cache": name, **summary(each), "kl": _kl(truth, each[-1]), "form": chosen[name][0]}
+        for name, each in runs.items()
+    )
+    table.insert(4, "over_stock", table.tokens_per_s / table.tokens_per_s[0])
     where = machine.describe("triton" if model.device.type == "cuda" else "cpu")
-    return pd.DataFrame(
-        {
-            "cache": name,
-            "tokens_per_s": np.median(rates[name]),
-            "slowest": rates[name].min(),
-            "fastest": rates[name].max(),
-            "over_stock": np.median(rates[name]) / np.median(rates["stock"]),
-            "first_step_ms": np.median(np.array(times)[:, 0]) * 1e3,
-            "later_step_ms": np.median(np.array(times)[:, 1:]) * 1e3,
-            "kept": kept if name == "ffd" else 1.0,
-            **{"tokens": tokens, "new_tokens": new_tokens, "config": config._spelled()},
-            **models.describe(model),
-            **where,
-        }
-        for name, times in steps.items()
-    )
+    sizes = {"tokens": tokens, "new_tokens": new_tokens, "config": config._spelled()}
+    return table.assign(**sizes, **models.describe(model), **where)
 
 
-def _step_seconds(model: Any, ids: list[int], start: int, cache: Any) -> np.ndarray:
-    from ffd_lab.hf import models
-
-    def steer(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        scores[:, ids[so_far.shape[1]]] = torch.inf
-        if scores.is_cuda:
-            torch.cuda.synchronize()
-        stamps.append(time.perf_counter())
-        return scores
-
-    prompt = torch.tensor([ids[:start]], device=model.device)
-    options = {"do_sample": False, "max_new_tokens": len(ids) - start, "eos_token_id": None}
-    options |= {"disable_compile": True, models.cache_argument(model): cache}
-    stamps = [time.perf_counter()]
-    model.generate(
-        prompt, attention_mask=torch.ones_like(prompt), logits_processor=[steer], **options
-    )
-    return np.diff(stamps)
+def summary(runs: "list[Timed]") -> dict[str, float]:
+    seconds = np.array([run.seconds for run in runs])
+    rates = 1 / seconds.mean(axis=1)
+    return {
+        "tokens_per_s": np.median(rates),
+        "slowest": rates.min(),
+        "fastest": rates.max(),
+        "first_step_ms": np.median(seconds[:, 0]) * 1e3,
+        "later_step_ms": np.median(seconds[:, 1:]) * 1e3,
+        "kept": runs[-1].kept,
+    }
 
 
-def _preallocated(model: Any, prefilled: Any, tokens: int) -> Any:
-    from transformers import StaticCache
+def fastest(
+    name: str, forms: "dict[str, Decoder]", trial: list[int], truth: torch.Tensor
+) -> "tuple[str, Decoder]":
+    """The form of a contender that is fastest on a few steps. They also compile what needs it."""
+    if len(forms) == 1:
+        next(iter(forms.values()))(trial)
+        return next(iter(forms.items()))
+    seconds, cause = {}, ""
+    for form, decoder in forms.items():
+        try:
+            timed = decoder(trial)
+            if not (kl := _kl(truth, timed)) < _WRONG:
+                raise ValueError(f"its predictions are not this model's (KL {kl:.2g})")
+            seconds[form] = np.median(timed.seconds[1:])
+        except Exception as error:  # not every form takes every model, and each fails its own way
+            cause = cause or str(error)
+    if not seconds:
+        raise ValueError(f"{name} cannot be timed: {cause}")
+    best = min(seconds, key=seconds.__getitem__)
+    return best, forms[best]
 
-    cache = StaticCache(config=model.config, max_cache_len=tokens)
-    for index, layer in enumerate(prefilled.layers):
-        if layer.is_sliding:
-            raise ValueError("this benchmark cannot preallocate a model with sliding-window layers")
-        cache.update(layer.keys, layer.values, index)
-    return cache
+
+def _contenders(
+    model: Any, prefilled: Any, config: Any, compile: bool, gguf: PathLike | None
+) -> "dict[str, dict[str, Decoder]]":
+    from ffd_lab.bench import decoders
+
+    sparse = partial(decoders.sparse, model, prefilled)
+    found: dict[str, dict[str, Decoder]] = {
+        "stock": {"": partial(decoders.stock, model, prefilled)},
+        "preallocated": {"": partial(decoders.preallocated, model, prefilled)},
+        "ffd": {"": partial(sparse, config)},
+    }
+    if compile:
+        everything = partial(sparse, config.kernel_config, delta=np.inf, compile=True)
+        found["compiled dense"] = decoders.dense(model, prefilled, compiles=True)
+        found["compiled ffd, all kept"] = {"": everything}
+        found["compiled ffd"] = {"": partial(sparse, config, compile=True)}
+    if gguf is not None:
+        from ffd_lab.bench import llama
+
+        found["llama.cpp"] = llama.decoders(Path(gguf), prefilled)
+    return found
+
+
+def _kl(truth: torch.Tensor, timed: "Timed") -> float:
+    if truth.shape[1] != timed.logits.shape[1]:
+        raise ValueError("its vocabulary is not this model's")
+    p, q = (x.double().log_softmax(dim=1) for x in (truth[: len(timed.logits)], timed.logits))
+    return float(torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(dim=1).mean())
+
+
+def _cast(model: Any, cache: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    model = deepcopy(model)
+    for weight in model.parameters():  # `model.to` would round RoPE's frequencies too
+        weight.data = weight.data.to(dtype)
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
+    return model, cache
+
+
+def _check_gguf(path: Path) -> None:
+    if not find_spec("llama_cpp"):
+        raise ValueError("timing llama.cpp needs its package: pip install llama-cpp-python")
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ValueError(f"{path} is not a GGUF file")

@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calibration", type=Path, help="a calibration's file, in place of the preset and δ")
     add("--rounds", type=int, help="runs of each contender, in turns; default: 3")
     shared.add_prefill(parser)
+    add("--cast", choices=shared.DTYPES, help="prefill in --dtype, and then time in this")
+    add("--compile", action="store_true", help="also time the compiled step, with FFD and dense")
+    add("--gguf", type=Path, help="the same model as a GGUF file, to time llama.cpp too")
     add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
     add("-o", "--output", type=Path, help="write the table as CSV")
 
@@ -37,8 +40,10 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError("a calibration has its own settings: leave out --preset and --delta")
         config = methods.Calibration.load(options.calibration)
     model, tokenizer = models.load(options.model, options.revision, options.dtype)
-    sizes = shared.given(options, "tokens", "new_tokens", "rounds", "prefill")
-    table = bench.generation(model, tokenizer, text, config=config, **sizes)
+    sizes = shared.given(options, "tokens", "new_tokens", "rounds", "prefill", "cast", "gguf")
+    table = bench.generation(
+        model, tokenizer, text, config=config, compile=options.compile, **sizes
+    )
     if options.output:
         tables.write(table, options.output)
-    print(table.loc[:, :"kept"].to_string(index=False, float_format="{:.3g}".format))
+    print(table.loc[:, :"form"].to_string(index=False, float_format="{:.3g}".format))

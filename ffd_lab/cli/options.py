@@ -11,6 +11,7 @@ from ffd_lab._checks import require
 from ffd_lab._files import check_writable, has_content
 from ffd_lab.config import PRESETS, UNSET_DELTA, Config
 
+DTYPES = ("float32", "bfloat16", "float16")
 _COMMON = ("delta", "budget", "p", "bits", "block_size", "page_size", "residual")
 
 
@@ -79,8 +80,7 @@ def cluster(address: str | None) -> AbstractContextManager[Any]:
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--revision", help="the model's branch or commit")
-    dtypes = ("float32", "bfloat16", "float16")
-    parser.add_argument("--dtype", choices=dtypes, help="default: float32, or on a GPU the model's")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: float32, or on a GPU the model's")
 
 
 def add_prefill(parser: argparse.ArgumentParser) -> None:

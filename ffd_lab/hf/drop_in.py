@@ -8,7 +8,7 @@ from weakref import WeakSet
 from transformers.cache_utils import DynamicCache
 
 from ffd_lab import methods
-from ffd_lab._checks import check_deltas, check_integer, check_integers
+from ffd_lab._checks import check_choice, check_deltas, check_integer, check_integers
 from ffd_lab.config import Config
 from ffd_lab.hf import hooks, models, usage
 from ffd_lab.hf.attention import SparseAttention
@@ -33,6 +33,7 @@ def enable(
     dense_layers: Sequence[int] = (),
     delta: Any = None,
     backend: str = "auto",
+    compile: bool = False,
 ) -> "Run":
     """Make a causal Hugging Face model decode with FFD, until the `with` block or `disable()`.
 
@@ -43,9 +44,10 @@ def enable(
         delta: δ in nats in place of the config's: a number, an array [layers] or [layers, Hq], or
             a dictionary that gives some layers a number or an array [Hq].
         backend: As for `KVCache`.
+        compile: Whether decode steps go through `torch.compile`, which needs a C++ compiler.
     """
     models.check_model(model)
-    method = methods.get(config)
+    method, compile = methods.get(config), check_choice("compile", compile, (False, True))
     if model in _enabled:
         raise ValueError("FFD is already enabled on this model: disable that run first")
     sizes = model.config.get_text_config()
@@ -68,9 +70,10 @@ def enable(
     if (settings := method.kernel_config) is None:
         if delta is not None or backend != "auto":
             raise ValueError(f"delta and backend apply to FFD's kernels, and not to {method.name}")
-        return Run(model, RuleAttention(method, sparse, longest))
+        return Run(model, RuleAttention(method, sparse, longest), compile)
     deltas = _deltas(settings.delta if delta is None else delta, settings, count, heads)
-    return Run(model, KernelAttention(settings, backend, {i: deltas[i] for i in sparse}, longest))
+    attention = KernelAttention(settings, backend, {i: deltas[i] for i in sparse}, longest)
+    return Run(model, attention, compile)
 
 
 def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -> set[int]:
@@ -93,9 +96,11 @@ def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -
 class Run:
     """The handle that `enable` returns. Its figures cover the layers that decoded sparsely."""
 
-    def __init__(self, model: Any, attention: SparseAttention) -> None:
+    def __init__(self, model: Any, attention: SparseAttention, compile: bool = False) -> None:
         self._model, self._attention, self._graphed = model, attention, False
-        self._detach: Callable[[], None] | None = hooks.attach(model, attention, self._cache_for)
+        self._detach: Callable[[], None] | None = hooks.attach(
+            model, attention, self._cache_for, compile
+        )
         _enabled.add(model)
 
     def disable(self) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial, wraps
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
-from ffd_lab.hf import models
+from ffd_lab.hf import compiled, models
 
 _NAME = "ffd_lab"
 _sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -21,6 +23,7 @@ class Call(NamedTuple):
 
     cache: Any
     predicting: int  # the number of tokens whose logits the model was asked for
+    notes: dict[Any, Any]  # shared by the layers of this pass
     module: Any
     q: torch.Tensor  # [B, Hq, n, D]
     k: Any  # [B, Hkv, T, D], or what a packed layer gives in their place
@@ -35,7 +38,7 @@ class Call(NamedTuple):
 
     def dense(self) -> torch.Tensor:
         """transformers' SDPA, but on a CPU in forms that do not copy a KV head for each query."""
-        _, _, module, q, k, v, mask, scale, options = self
+        *_, module, q, k, v, mask, scale, options = self
         batch, heads, count, dim = q.shape
         if q.is_cuda or (mask is None and count > 1):
             return sdpa_attention_forward(module, q, k, v, mask, scaling=scale, **options)[0]
@@ -47,7 +50,7 @@ class Call(NamedTuple):
         return output.reshape(batch, 1, heads, -1)
 
 
-# transformers does not give the attention function the cache, so hooks on the model bind it.
+# transformers does not give the attention function the cache, so the model's forward binds it.
 _bound: ContextVar[Any] = ContextVar("bound", default=None)
 _predicting: ContextVar[int] = ContextVar("predicting", default=1)
 
@@ -55,6 +58,8 @@ _predicting: ContextVar[int] = ContextVar("predicting", default=1)
 def _attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
+    if isinstance(key, compiled.Unstored):
+        return key.attend(query, module.layer_idx), None
     if (bound := _bound.get()) is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = options.pop("scaling", None) or query.shape[3] ** -0.5
@@ -70,12 +75,17 @@ AttentionMaskInterface.register(_NAME, sdpa_mask)  # else a padded batch gets no
 
 
 def attach(
-    model: Any, attend: Callable[[Call], torch.Tensor], prepare: Callable[..., Any] | None = None
+    model: Any,
+    attend: Callable[[Call], torch.Tensor],
+    prepare: Callable[..., Any] | None = None,
+    compiles: bool = False,
 ) -> Callable[[], None]:
     """Send the model's attention to `attend`. Returns the function that restores the model.
 
     `prepare(decoder, cache, options)` is called before each forward pass, and gives the cache.
+    With `compiles`, decode steps go through `torch.compile`.
     """
+    steps = compiled.Steps(model, compiles)
     original = {"": model.config._attn_implementation} | {
         name: getattr(model.config, name)._attn_implementation
         for name in model.config.sub_configs
@@ -83,30 +93,64 @@ def attach(
     }
     model.set_attn_implementation(_NAME)
     decoders = {model.base_model, model.get_decoder()}  # models differ in which they call
+    forwards = {decoder: decoder.forward for decoder in decoders}
+    replaced = {decoder: vars(decoder).get("forward") for decoder in decoders}
+    seen: dict[Any, tuple] = {}  # each layer's module, scale and options, for compiled steps
 
-    def bind(module: Any, arguments: tuple, options: dict[str, Any]) -> None:
-        if module in decoders:  # a deep copy of the model has this hook too, and stays dense
-            cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
-            cache = prepare(module, cache, options) if prepare else cache
-            _bound.set((attend, cache, _predicting.get()))
+    def noting(call: Call) -> torch.Tensor:
+        seen[call.layer] = call.module, call.scale, call.options
+        return attend(call)
+
+    def cache_in(module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
+        cache = next((x for x in (*arguments, *options.values()) if isinstance(x, Cache)), None)
+        return prepare(module, cache, options) if prepare else cache
+
+    @torch.compiler.disable
+    def ordinary(module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
+        if module not in decoders:  # a deep copy of the model comes here too, and stays dense
+            return type(module).forward(module, *arguments, **options)
+        _bound.set((noting, cache_in(module, arguments, options), _predicting.get(), {}))
+        try:
+            return forwards[module](*arguments, **options)
+        finally:
+            _bound.set(None)
+            _predicting.set(1)
+
+    @torch.compiler.disable
+    def begin_step(module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
+        if module is not steps.decoder or not seen or _predicting.get() > 1:
+            return None
+        cache, notes = cache_in(module, arguments, options), dict[Any, Any]()
+
+        def attend_layer(layer: int, q: torch.Tensor, k: Any, v: Any, mask: Any) -> torch.Tensor:
+            part, scale, more = seen[layer]
+            k, v, mask = compiled.stored(cache, layer, k, v, mask, more.get("sliding_window"))
+            return attend(Call(cache, 1, notes, part, q, k, v, mask, scale, more))
+
+        return steps.begin(cache, arguments, options, attend_layer)
+
+    def forward(module: Any, *arguments: Any, **options: Any) -> Any:
+        # The user's own torch.compile traces this too, and finds the same step inside.
+        if compiles or torch.compiler.is_compiling():
+            inputs = begin_step(module, arguments, options)
+            if inputs is not None:
+                return steps.run(*inputs)
+        return ordinary(module, arguments, options)
 
     def detach() -> None:
-        for hook in hooks:
-            hook.remove()
+        hook.remove()
+        for decoder, own in replaced.items():
+            vars(decoder).pop("forward", None)
+            vars(decoder).update({"forward": own} if own else {})
         model.set_attn_implementation(original if len(original) > 1 else original[""])
 
-    hooks = [model.register_forward_pre_hook(_note_logits, with_kwargs=True)]
+    hook = model.register_forward_pre_hook(_note_logits, with_kwargs=True)
     for decoder in decoders:
-        hooks.append(decoder.register_forward_pre_hook(bind, with_kwargs=True))
-        hooks.append(decoder.register_forward_hook(_unbind, always_call=True))
+        decoder.forward = MethodType(wraps(type(decoder).forward)(partial(forward)), decoder)
     return detach
 
 
-def _unbind(*_: Any) -> None:
-    _bound.set(None)
-    _predicting.set(1)
-
-
+@torch.compiler.disable
 def _note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:
     count = options.get("logits_to_keep")
     _predicting.set(count if isinstance(count, int) else 1)

@@ -24,18 +24,34 @@ class KernelAttention(SparseAttention):
         self.config, self.backend, self.deltas = config, backend, deltas
         self.least_tokens = config.page_size
 
+    def __call__(self, call: Call) -> torch.Tensor:
+        q = call.q
+        is_plain = call.mask is None and call.predicting <= 1 and not q.requires_grad
+        if (
+            is_plain
+            and isinstance(call.k, NewTokens)
+            and q.shape[2] == 1
+            and call.k.layer.positions
+        ):
+            layer, k, v = call.k.take()  # nearly every call is this, so it takes the shortest way
+            self._check_layer(call, layer, None)
+            layer.append(k, v, None)
+            return self._decode(call, layer, q.squeeze(2)).unsqueeze(1)
+        return super().__call__(call)
+
     def begin(self, call: Call, past: int, prompt: int, real: torch.Tensor | None) -> Any:
+        if real is not None:  # the layers of a pass share one copy, on the host
+            if (key := id(call.mask)) not in call.notes:
+                call.notes[key] = call.mask, real.to("cpu", copy=True)
+            real = call.notes[key][1]
+
         def real_until(positions: int) -> torch.Tensor | None:
-            return None if real is None else real[:, :positions].clone()
+            return None if real is None else real[:, :positions]
 
         def step(i: int) -> torch.Tensor:
             new = slice(at := first_step + i - prompt, at + 1)
             layer.append(k[:, :, new], v[:, :, new], real_until(past + i + 1))
-            cache, delta = layer.cache, self.deltas[call.layer]
-            result = decode(call.q[:, :, i], cache, delta=delta, scale=call.scale)
-            if not _arrays.in_graph_capture(call.q):
-                self.usage.add(call.layer, max(cache.lengths), cache.nbytes, lambda: result.reads)
-            return result.output
+            return self._decode(call, layer, call.q[:, :, i])
 
         if isinstance(call.k, NewTokens):
             layer, k, v = call.k.take()
@@ -53,11 +69,19 @@ class KernelAttention(SparseAttention):
             layer.expect_crop(k[:, :, first_step:], v[:, :, first_step:])
         return *seen, step
 
+    def _decode(self, call: Call, layer: PackedLayer, q: torch.Tensor) -> torch.Tensor:
+        cache, number = layer.cache, call.layer
+        result = decode(q, cache, delta=self.deltas[number], scale=call.scale)
+        if not _arrays.in_graph_capture(q):
+            self.usage.add(number, max(cache.lengths), cache.nbytes, result._reads)
+        return result.output
+
     def _check_layer(self, call: Call, layer: PackedLayer, real: Any) -> None:
         if not _arrays.in_graph_capture(call.q):
             layer.check_past(real)
         if call.layer not in self.layers:
             raise ValueError(f"layer {call.layer} is to stay dense, but this cache has it packed")
-        packed, ours = (settings_of(x) | {"delta": 0} for x in (layer.cache.config, self.config))
-        if packed != ours:
-            raise ValueError(f"this cache was packed with {layer.cache.config}: only δ may change")
+        if (packed := layer.cache.config) is self.config:
+            return
+        if settings_of(packed) | {"delta": 0} != settings_of(self.config) | {"delta": 0}:
+            raise ValueError(f"this cache was packed with {packed}: only δ may change")

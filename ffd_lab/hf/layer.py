@@ -22,7 +22,9 @@ class PackedLayer(CacheLayerMixin):
         super().__init__()
         self.cache, self.is_initialized = cache, True
         self.positions = 0
-        self.real: torch.Tensor | None = None  # bool [B, positions], or None if all are real
+        self.real: torch.Tensor | None = (
+            None  # bool [B, positions] on the host, if some are padding
+        )
         self._draft: tuple[int, Callable[[], None], torch.Tensor, torch.Tensor] | None = None
 
     def update(self, k: Any, v: Any, *_: Any, **__: Any) -> tuple["NewTokens", "NewTokens"]:
@@ -32,11 +34,12 @@ class PackedLayer(CacheLayerMixin):
 
     def append(self, k: torch.Tensor, v: torch.Tensor, real: torch.Tensor | None) -> None:
         """Add k, v [B, Hkv, n, D]. `real` is bool [B, positions + n], or None if all are."""
-        count, v = k.shape[2], v.to(k.dtype)  # they differ under autocast
+        count, v = k.shape[2], v if v.dtype == k.dtype else v.to(k.dtype)  # as under autocast
         if real is None or (new := real[:, real.shape[1] - count :]).all():
             self.cache.append(k, v)
         else:
-            order = (~new).int().argsort(dim=1, stable=True)[:, None, :, None].expand_as(k)
+            order = (~new).int().argsort(dim=1, stable=True).to(k.device)
+            order = order[:, None, :, None].expand_as(k)
             self.cache.append(
                 k.gather(2, order), v.gather(2, order), lengths=new.sum(dim=1).tolist()
             )
@@ -44,6 +47,8 @@ class PackedLayer(CacheLayerMixin):
 
     def check_past(self, real: torch.Tensor | None) -> None:
         """The mask must say of the packed tokens what it said when they were packed."""
+        if real is None and self.real is None:
+            return
         past = None if real is None else real[:, : self.positions]
         if past is None or self.real is None:
             same = all(x is None or bool(x.all()) for x in (past, self.real))
@@ -60,7 +65,7 @@ class PackedLayer(CacheLayerMixin):
         arrays = [_arrays.like(x, like, _arrays.dtype_name(like)) for x in self.cache.to_arrays()]
         if self.real is None:
             return arrays
-        index = (self.real.cumsum(dim=1) - 1).clamp(min=0)[:, None, :, None]
+        index = (self.real.cumsum(dim=1) - 1).clamp(min=0).to(like.device)[:, None, :, None]
         return [x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in arrays]
 
     def checkpoint(self) -> Callable[[], None]:
@@ -101,7 +106,7 @@ class PackedLayer(CacheLayerMixin):
         self.cache.reorder(chosen.tolist())
         self._draft = None
         if self.real is not None:
-            self.real = self.real[chosen.to(self.real.device)]
+            self.real = self.real[chosen]
 
     reorder_cache = batch_select_indices
 

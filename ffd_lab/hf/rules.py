@@ -69,7 +69,9 @@ class RuleAttention(SparseAttention):
                 gained[~read & self.method.evicts] = -np.inf
                 history[b, h, tokens] += gained
         size = call.k.nbytes + call.v.nbytes
-        self.usage.add(call.layer, int(shown.sum(axis=1).max()), size, partial(total, reads))
+        self.usage.add(
+            call.layer, int(shown.sum(axis=1).max()), size, partial(total, [total(reads)])
+        )
         self._look_for_changes()
         return torch.from_numpy(output).to(call.q).reshape(batch, -1, dim)
 

@@ -47,6 +47,7 @@ class KVCache:
         """Add k, v [B, Hkv, T, D], for any T. Bad input leaves the cache as it was.
 
         With `lengths`, sequence b takes only its first lengths[b] tokens: the rest is padding.
+        One token on a GPU is checked there without waiting, so a later call reports a NaN in it.
         """
         self._append(k, v, lengths)
 
@@ -79,6 +80,7 @@ class KVCache:
         k, v = (np.zeros(shape, _arrays.FLOATS[store.dtype]) for _ in range(2))
         for b, length in enumerate(store.lengths):
             k[b, :, :length], v[b, :, :length] = store.restore(b)
+        store.current_lengths()  # by now a GPU has reported any fault
         return k, v
 
     @property
@@ -98,12 +100,7 @@ class KVCache:
     @property
     def nbytes(self) -> int:
         """The size of what is stored: codes, page statistics, residuals, values and tails."""
-        if self._store is None:
-            return 0
-        size, lengths = self._config.page_size, self.lengths
-        pages = sum(length // size for length in lengths)
-        sinks = self._store.key_bytes(exact_keys(self._config)) * sum(n >= size for n in lengths)
-        return self._store.bytes_for(pages, sum(lengths) - pages * size) + sinks
+        return self._store.stored_bytes(self._store.current_lengths()) if self._store else 0
 
     @property
     def allocated_bytes(self) -> int:
@@ -136,11 +133,9 @@ class KVCache:
         store, backend = self._store, self._backend
         if store is not None:
             _check_fit(store, k, dtype)
-        if store is None:
+        else:
             backend = backends.choose_backend(backend, self._config, k)
             store = backends.new_store(backend, self._config, k, dtype)
-        if not store.checks_values:
-            _arrays.check_tokens(k, v, counts)
         store.reserve(max(map(sum, zip(store.current_lengths(), counts, strict=True))))
         store.append(k, v, counts)
         self._store, self._backend = store, backend

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab._checks import check_deltas, check_scale
-from ffd_lab.config import Config
 from ffd_lab.kernels.cache import KVCache
-from ffd_lab.kernels.store import Step
-from ffd_lab.reference.reads import Reads, count_reads, total
+from ffd_lab.kernels.store import Step, Store
+from ffd_lab.reference.reads import Reads
 
 
 def decode(
@@ -33,38 +32,34 @@ def decode(
         which = "" if store is None or store.batch == 1 else f" for lengths {store.lengths}"
         raise ValueError(f"the cache is empty{which}: every sequence needs at least one token")
     _arrays.check_query(q, store.batch, store.kv_heads, store.head_dim)
-    if not (store.checks_values or _arrays.on_gpu(q)):
-        _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
     delta = store.config.delta if delta is None else check_deltas(delta, q.shape[1])
-    return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store.config)
+    return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store)
 
 
 class Result:
-    """The outcome of `decode`. Arrays have q's array type and device.
+    """The outcome of `decode`. Arrays have q's array type and device, and `output` [B, Hq, D] has
+    its dtype too."""
 
-    Attributes:
-        output: [B, Hq, D], in q's dtype.
-        skipped_mass: With `compensate=True`, the estimated weight of what was skipped, float32
-            [B, Hq]. Otherwise None.
-    """
-
-    def __init__(self, step: Step, q: Array, config: Config) -> None:
+    def __init__(self, step: Step, q: Array, store: Store) -> None:
         self.output = _arrays.like(step.output, q, _arrays.dtype_name(q))
-        mass = step.skipped_mass
-        self.skipped_mass = None if mass is None else _arrays.like(mass, q, "float32")
-        self._expand, self._config = step.kept, config
+        self._step, self._reads = step, store.counter(step)
 
     # Nothing below is remembered, since each replay of a CUDA graph changes it.
     @property
+    def skipped_mass(self) -> Array | None:
+        """With `compensate=True`, the estimated weight of what was skipped: float32 [B, Hq]."""
+        mass = self._step.skipped_mass
+        return None if mass is None else _arrays.like(mass, self.output, "float32")
+
+    @property
     def kept(self) -> Array:
         """The blocks that were read: bool [B, Hkv, blocks]. False beyond a sequence's pages."""
-        return _arrays.like(self._expand()[0], self.output)
+        return _arrays.like(self._step.kept(), self.output)
 
     @property
     def reads(self) -> Reads:
         """Every byte and token of the step, as sweeps and evaluations count them."""
-        (kept, lengths), dim = self._expand(), self.output.shape[-1]
-        return total(count_reads(kept[b], n, dim, self._config) for b, n in enumerate(lengths))
+        return self._reads()
 
     @property
     def kept_fraction(self) -> float:

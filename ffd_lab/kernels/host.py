@@ -1,16 +1,16 @@
 """The cache in main memory, and the reference's step on it."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ffd_lab import reference
-from ffd_lab._arrays import FLOATS, Array, to_numpy
+from ffd_lab._arrays import FLOATS, KEY_LIMIT, Array, check_finite, check_tokens, to_numpy
 from ffd_lab.config import Config
 from ffd_lab.kernels.memory import GrowingArray
 from ffd_lab.kernels.store import Delta, Step, Store
 from ffd_lab.reference.quantize import encode_values
+from ffd_lab.reference.reads import Tally
 from ffd_lab.reference.selection import exact_keys
 
 _SEAL_ELEMENTS = 1 << 16  # keys quantized at once: the temporaries stay in the processor's cache
@@ -38,6 +38,7 @@ class HostStore(Store):
         self.sink = self.tail[:, :, : exact_keys(config)].copy()
 
     def append(self, k: Array, v: Array, counts: list[int]) -> None:
+        check_tokens(k, v, counts)
         k, v = to_numpy(k), to_numpy(v)
         if len(set(self.lengths)) == len(set(counts)) == 1:
             runs = [(slice(None), self.lengths[0], counts[0])]
@@ -54,6 +55,7 @@ class HostStore(Store):
         self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
 
     def step(self, q: Array, scale: float, delta: Delta) -> Step:
+        check_finite("q", q, KEY_LIMIT)
         config, heads = self.config, (self.batch, self.kv_heads)
         groups = to_numpy(q).astype(np.float64).reshape(*heads, -1, self.head_dim) * scale
         blocks = max(self.lengths) // config.page_size * config.page_size // config.block_size
@@ -72,7 +74,8 @@ class HostStore(Store):
                 kept[b, h, : len(chosen)] = chosen
                 mass[b, h] = skipped
         skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
-        return Step(output.reshape(q.shape), partial(_as_given, kept, self.lengths), skipped_mass)
+        tallies = np.array([Tally.of(kept[b], n, config) for b, n in enumerate(self.lengths)])
+        return Step(output.reshape(q.shape), kept.copy, tallies, skipped_mass)
 
     def select(self, sequences: list[int]) -> None:
         used = max(self.lengths) // self.config.page_size + 1
@@ -153,7 +156,3 @@ class HostStore(Store):
 
     def _fetch(self, name: str, index: tuple) -> np.ndarray:
         return (self.paged[name].array if name in self.paged else getattr(self, name))[index]
-
-
-def _as_given(kept: np.ndarray, lengths: list[int]) -> tuple[np.ndarray, list[int]]:
-    return kept, lengths  # a lambda would not pickle

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,22 +10,24 @@ import numpy as np
 from ffd_lab._arrays import FLOATS, KEY_LIMIT, Array
 from ffd_lab.config import Config
 from ffd_lab.reference.quantize import RESIDUAL_DTYPES, Pages, coarse_keys, residual_keys
+from ffd_lab.reference.reads import Reads, Tally, total
 from ffd_lab.reference.selection import exact_keys
 
 Delta: TypeAlias = float | tuple[float, ...]  # for all query heads, or for each
+NO_ROOM, NOT_FINITE = 1, 2  # faults that a GPU finds by itself.
 
 
 class Step(NamedTuple):
     """What a back end returns. Back ends note kept blocks tersely, and expand them if asked."""
 
     output: Array  # [B, Hq, D]
-    # Gives bool [B, Hkv, blocks of the longest sequence], and the lengths at the time of the step.
-    kept: Callable[[], tuple[np.ndarray, list[int]]]
+    kept: Callable[[], np.ndarray]  # gives bool [B, Hkv, blocks of the longest sequence]
+    tallies: Array  # integers [B, 3], a `Tally` each. A negative length is a fault.
     skipped_mass: Array | None = None  # [B, Hq]
 
 
 class Store(ABC):
-    """Packed keys and values. A store trusts its input: `KVCache` and `decode` check it.
+    """Packed keys and values. Callers check the shapes of input, and a store its values.
 
     Pages are the outermost axis, so growing never rearranges what is stored. With C channels
     (D padded with zeros to suit vector loads), a store has these arrays:
@@ -39,8 +41,6 @@ class Store(ABC):
         tail        [B, Hkv, page_size, C]          the tail's keys
         sink        [B, Hkv, sink_tokens, C]        with exact_sink, the first keys
     """
-
-    checks_values = False  # whether it refuses NaN and what is too large by itself
 
     def __init__(self, config: Config, k: Array, dtype: str) -> None:
         self.config = config
@@ -65,12 +65,24 @@ class Store(ABC):
 
     def bytes_for(self, pages: int, tail_tokens: int) -> int:
         """The size of that many sealed pages and unquantized tokens, in all KV heads."""
+        of_page, of_token = self._sizes
+        return self.kv_heads * (pages * of_page + tail_tokens * of_token)
+
+    def stored_bytes(self, lengths: list[int]) -> int:
+        """The size of sequences of these lengths."""
+        size = self.config.page_size
+        pages = sum(length // size for length in lengths)
+        sinks = self.key_bytes(exact_keys(self.config)) * sum(n >= size for n in lengths)
+        return self.bytes_for(pages, sum(lengths) - pages * size) + sinks
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int]:
+        """The bytes of a sealed page and of a token in the tail, in one KV head."""
         shapes, size = self.page_shapes(), FLOATS[self.dtype].itemsize
         value = self.channels + 2 if self.config.value_bits == 8 else self.channels * size
         per_token = self.channels * self.config.bits // 8 + shapes["residual"][-1] + value
-        per_page = self.config.page_size * per_token
-        per_page += 2 * shapes["statistics"][-2] * self.channels + shapes["means"][-1] * size
-        return self.kv_heads * (pages * per_page + tail_tokens * (self.channels * size + value))
+        vectors = 2 * shapes["statistics"][-2] * self.channels + shapes["means"][-1] * size
+        return self.config.page_size * per_token + vectors, self.channels * size + value
 
     def key_bytes(self, tokens: int) -> int:
         """The size of that many unquantized keys, in all KV heads."""
@@ -88,6 +100,10 @@ class Store(ABC):
     def current_lengths(self) -> list[int]:
         """`lengths`, brought up to date if a device may have appended by itself."""
         return self.lengths
+
+    def counter(self, step: Step) -> Callable[[], Reads]:
+        """A function that gives what the step read. It keeps only a few numbers alive."""
+        return partial(_count, step.tallies, self.kv_heads, self.head_dim, self.config)
 
     def leave_graph(self) -> None:  # noqa: B027
         """Note that no CUDA graph uses the arrays any more."""
@@ -174,3 +190,23 @@ class Store(ABC):
     @abstractmethod
     def _unpack(self, codes: np.ndarray) -> np.ndarray:
         """Packed pages -> uint8 [..., page_size, C]."""
+
+
+def _count(tallies: Array, kv_heads: int, head_dim: int, config: Config) -> Reads:
+    each = [Tally(*numbers) for numbers in tallies.tolist()]
+    raise_faults([-min(0, tally.length) for tally in each])
+    return total(tally.reads(kv_heads, head_dim, config) for tally in each)
+
+
+def raise_faults(faults: list[int]) -> None:
+    """Report what a device found wrong with an append, by sequence."""
+    for sequence, fault in enumerate(faults):
+        if fault == NO_ROOM:
+            raise ValueError(
+                f"a CUDA graph appended more tokens than were reserved to sequence {sequence}"
+            )
+        if fault:
+            raise ValueError(
+                f"an earlier step appended k or v that is too large or not finite to sequence "
+                f"{sequence}. Its outputs have been NaN since, and the cache cannot go on"
+            )

@@ -87,35 +87,55 @@ def traffic(kept_fraction: float, config: Config, head_dim: int = 128) -> float:
     return (bits.scan + (bits.refine + bits.value) * kept_fraction) / DENSE_BITS
 
 
+def refined_ends(config: Config) -> tuple[bool, bool]:
+    """Whether the pseudo-max reads the residuals of the first, and of the last sealed page."""
+    # The true maximum is an ablation, and pays only what the refined one does.
+    return config.pseudo_max in ("refined", "true"), config.pseudo_max not in ("scan", "sampled")
+
+
 def read_for_threshold(blocks: int, config: Config) -> np.ndarray:
     """The sealed blocks whose residuals the pseudo-max reads: bool [blocks]."""
     refined, in_page = np.zeros(blocks, bool), config.page_size // config.block_size
-    # The true maximum is an ablation, and pays only what the refined one does.
-    refined[:in_page] = config.pseudo_max in ("refined", "true")
-    refined[-in_page:] = config.pseudo_max not in ("scan", "sampled")
+    refined[:in_page], refined[-in_page:] = refined_ends(config)
     return refined
+
+
+class Tally(NamedTuple):
+    """All that decides what a step read of one sequence. Kernels count it as they go."""
+
+    length: int
+    kept: int  # sealed tokens that were attended, summed over KV heads
+    refined: int  # and those whose residuals only the pseudo-max read
+
+    @classmethod
+    def of(cls, kept: np.ndarray, length: int, config: Config) -> "Tally":
+        """From the kept blocks, bool [..., blocks]."""
+        kept = kept[..., : (length - length % config.page_size) // config.block_size]
+        refined = read_for_threshold(kept.shape[-1], config) & ~kept
+        return cls(length, *(config.block_size * int(np.count_nonzero(x)) for x in (kept, refined)))
+
+    def reads(self, heads: int, head_dim: int, config: Config, bits: Bits | None = None) -> Reads:
+        bits, page, per_bit = bits or Bits.of(config, head_dim), config.page_size, head_dim / 8
+        sealed = self.length - (tail := self.length % page)
+        exact = heads * min(exact_keys(config), sealed) * (FLOAT_BITS - bits.refine)
+        return Reads(
+            scan=heads * (sealed * bits.scan + _bits_of_one_mean(sealed, config)) * per_bit,
+            threshold=self.refined * bits.refine * per_bit,
+            kept=(self.kept * (bits.refine + bits.value) + exact) * per_bit,
+            tail=heads * tail * (FLOAT_BITS + bits.value) * per_bit,
+            usual_tail=heads * (page - 1) / 2 * (FLOAT_BITS + bits.value) * per_bit,
+            dense=heads * self.length * DENSE_BITS * per_bit,
+            attended=self.kept + heads * tail,
+            tokens=heads * self.length,
+            in_tail=heads * tail,
+        )
 
 
 def count_reads(
     kept: np.ndarray, tokens: int, head_dim: int, config: Config, bits: Bits | None = None
 ) -> Reads:
     """An FFD step on one sequence of `tokens`, which kept the blocks in bool [..., blocks]."""
-    bits, page, size = bits or Bits.of(config, head_dim), config.page_size, config.block_size
-    heads, tail, per_bit = math.prod(kept.shape[:-1]), tokens % page, head_dim / 8
-    kept = kept[..., : (sealed := tokens - tail) // size]
-    refined = read_for_threshold(kept.shape[-1], config)
-    chosen, exact = size * int(np.count_nonzero(kept)), heads * min(exact_keys(config), sealed)
-    return Reads(
-        scan=heads * (sealed * bits.scan + _bits_of_one_mean(sealed, config)) * per_bit,
-        threshold=size * int(np.count_nonzero(refined & ~kept)) * bits.refine * per_bit,
-        kept=(chosen * (bits.refine + bits.value) + exact * (FLOAT_BITS - bits.refine)) * per_bit,
-        tail=heads * tail * (FLOAT_BITS + bits.value) * per_bit,
-        usual_tail=heads * (page - 1) / 2 * (FLOAT_BITS + bits.value) * per_bit,
-        dense=heads * tokens * DENSE_BITS * per_bit,
-        attended=chosen + heads * tail,
-        tokens=heads * tokens,
-        in_tail=heads * tail,
-    )
+    return Tally.of(kept, tokens, config).reads(math.prod(kept.shape[:-1]), head_dim, config, bits)
 
 
 def spare_bytes(kept: np.ndarray, tokens: int, head_dim: int, config: Config) -> float:

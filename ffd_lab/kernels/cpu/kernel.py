@@ -31,6 +31,7 @@ from ffd_lab.kernels.cpu.plan import BATCH, SPAN, TILE, Cache, Head, Plan, Span
 from ffd_lab.kernels.cpu.threads import FIRST, LAST, SECOND, Thread
 from ffd_lab.kernels.cpu.threshold import attend, begin
 from ffd_lab.kernels.cpu.work import ENDS, Query, Softmax, Work, memory_of
+from ffd_lab.reference.reads import Tally
 from ffd_lab.reference.selection import exact_keys
 
 _PAGES_AHEAD = 2  # from which codes that lie by token are prefetched
@@ -44,6 +45,7 @@ class Call(NamedTuple):
     NUMBERS: Any  # float64: the scale, then δ for each query head
     SKIPPED_MASS: Any  # float32 [B · Hkv, G]
     KEPT: Any  # [B · Hkv, spans, SPAN / 8], zeroed: a bit for each token
+    TALLIES: Any  # int64 [B, 3], zeroed
     ROWS: Any  # `Memory` for each KV head
     THREADS: Any  # and for each thread
     spans: Any  # of the longest sequence
@@ -86,6 +88,9 @@ def step(plan: Plan, arguments: Value, number: Value, phases: Value) -> None:
 
     for row in thread.tasks(LAST, cache.rows):
         merge(plan, call, row, query_of(row))
+        kept = Array.at(call.KEPT, "int8", call.spans * (SPAN // 8))[row]
+        tally = Array.at(call.TALLIES, "int64", len(Tally._fields))[row // cache.kv_heads]
+        marks.add_to_tally(plan, kept, cache.head(plan, row).length, tally)
 
 
 @subroutine

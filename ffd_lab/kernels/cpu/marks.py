@@ -16,7 +16,8 @@ from ffd_lab.kernels.cpu.ir import (
     table,
     when,
 )
-from ffd_lab.kernels.cpu.plan import BATCH, TILE
+from ffd_lab.kernels.cpu.plan import BATCH, TILE, Plan
+from ffd_lab.reference.reads import refined_ends
 
 # For each byte, the places of its set bits.
 _PLACES = b"".join(bytes(i for i in range(8) if n >> i & 1).ljust(8, b"\0") for n in range(256))
@@ -69,6 +70,26 @@ def list_range(first: Value, count: Value, listed: Array) -> None:
     for i in loop(0, count, TILE):
         listed.store(constant([*range(TILE)], I32) + (first + i).to(I32), i)
     _pad(listed, count)
+
+
+def add_to_tally(plan: Plan, kept: Array, length: Value, tally: Array) -> None:
+    """Count the marks of one KV head into its sequence's `Tally`."""
+    size = plan.config.page_size
+    sealed = length - length % size
+
+    def count(start: Any, stop: Value) -> Value:
+        total, word = Variable(constant(0)), integer(min(64, size))
+        for t in loop(start, stop, word.width):
+            total.value += kept.load(t // 8, element=word).to(I64, signed=False).apply("ctpop")
+        return total.value
+
+    tally.store(length, 0)
+    tally.add(count(0, sealed), 1)
+    first, last = refined_ends(plan.config)
+    with when(sealed > size * last):
+        tally.add((count(0, constant(size)) - size) * -int(first), 2)
+    with when(sealed > 0):
+        tally.add((count(sealed - size, sealed) - size) * -int(last), 2)
 
 
 def _pad(listed: Array, count: Value) -> None:

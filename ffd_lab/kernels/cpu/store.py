@@ -52,8 +52,6 @@ class CpuStore(HostStore):
     That gives the kernel constant strides, and lets even a short cache lie on huge pages.
     """
 
-    checks_values = True
-
     def __init__(self, config: Config, k: Array, dtype: str) -> None:
         super().__init__(config, k, dtype)
         heads = self.batch, self.kv_heads
@@ -95,23 +93,17 @@ class CpuStore(HostStore):
         count = threads.available(sum(lengths) * self.kv_heads * self.channels // _KEYS_PER_THREAD)
         splits = min(spans, -(-_SPLITS_PER_THREAD * count // rows) if count > 1 else 1)
         numbers = array("d", (scale, *(delta if isinstance(delta, tuple) else [delta] * heads)))
-        mass, kept = (
-            array("f", bytes(4 * batch * heads)),
-            array("B", bytes(rows * spans * SPAN // 8)),
-        )
+        mass, tallies = array("f", bytes(4 * batch * heads)), array("q", bytes(8 * 3 * batch))
+        kept = array("B", bytes(rows * spans * SPAN // 8))
         of_rows = rows * memory.row_size(kernel.parts_of(plan, splits))
         room = _room.address(of_rows + count * memory.thread_size())
-        arrays = (
-            given.ctypes.data,
-            output.ctypes.data,
-            _address(numbers),
-            _address(mass),
-            _address(kept),
-        )
+        small: Any = numbers, mass, kept, tallies
+        arrays = given.ctypes.data, output.ctypes.data, *map(_address, small)
         if not self._run(program, count, *arrays, room, room + of_rows, spans, splits):
             _arrays.check_finite("q", given, KEY_LIMIT)  # names the cause
         skipped = np.ndarray((batch, heads), np.float32, mass) if self.config.compensate else None
-        return Step(output, partial(_blocks, kept, self.kv_heads, lengths, self.config), skipped)
+        blocks = partial(_blocks, kept, self.kv_heads, lengths, self.config)
+        return Step(output, blocks, np.ndarray((batch, 3), np.int64, tallies), skipped)
 
     def reserve(self, tokens: int) -> None:
         super().reserve(tokens)
@@ -179,11 +171,9 @@ def _address(numbers: array) -> int:
     return numbers.buffer_info()[0]
 
 
-def _blocks(
-    kept: array, kv_heads: int, lengths: list[int], config: Config
-) -> tuple[np.ndarray, list[int]]:
+def _blocks(kept: array, kv_heads: int, lengths: list[int], config: Config) -> np.ndarray:
     """A bit for each token -> bool [B, Hkv, blocks]."""
     rows, sealed = len(lengths) * kv_heads, max(lengths) // config.page_size * config.page_size
     bits = np.array(kept).reshape(len(lengths), kv_heads, len(kept) // rows)
     tokens = np.unpackbits(bits, axis=-1, count=sealed, bitorder="little")
-    return np.ascontiguousarray(tokens[..., :: config.block_size]).view(bool), lengths
+    return np.ascontiguousarray(tokens[..., :: config.block_size]).view(bool)

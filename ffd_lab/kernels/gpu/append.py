@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 
 from ffd_lab._arrays import KEY_LIMIT, VALUE_LIMIT
+from ffd_lab.kernels import store
 from ffd_lab.kernels.gpu.numbers import round_to_even, to_fp8, to_int8, to_stored, widen
 from ffd_lab.reference.quantize import INT8_UNITS
 
 CHANNELS = tl.constexpr(16)  # for each program
-NO_ROOM, NOT_FINITE = tl.constexpr(1), tl.constexpr(2)
+NO_ROOM, NOT_FINITE = tl.constexpr(store.NO_ROOM), tl.constexpr(store.NOT_FINITE)
 _INT8_UNITS = tl.constexpr(INT8_UNITS)
 _KEY_LIMIT, _VALUE_LIMIT = tl.constexpr(KEY_LIMIT), tl.constexpr(VALUE_LIMIT)
 
@@ -98,11 +99,11 @@ def find_units(
 
 @triton.jit(do_not_specialize=["tokens", "capacity", "rows"])
 def append_kernel(
-    cache: tl.tuple,
     k: tl.tensor,
-    k_strides: tl.tuple,
     v: tl.tensor,
+    k_strides: tl.tuple,
     v_strides: tl.tuple,
+    cache: tl.tuple,
     counts: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
@@ -175,9 +176,11 @@ def append_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def advance_kernel(cache: tl.tuple, counts: tl.tensor, tokens: tl.tensor) -> None:
-    """Add the new tokens to one sequence's length, unless its append failed."""
+def advance_kernel(cache: tl.tuple, counts: tl.tensor, tokens: tl.tensor, alarm: tl.tensor) -> None:
+    """Add the new tokens to one sequence's length. If its append failed, tell the host instead."""
     sequence = tl.program_id(0)
     count = tokens if counts is None else tl.load(counts + sequence)
     if tl.load(cache.faults + sequence) == 0:
         tl.store(cache.lengths + sequence, tl.load(cache.lengths + sequence) + count)
+    else:
+        tl.store(alarm, 1)

@@ -3,7 +3,9 @@
 import re
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,29 +15,35 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ffd_lab import _arrays
 from ffd_lab.config import Config
-from ffd_lab.kernels.gpu.device import OPTIONS
+from ffd_lab.kernels.gpu.device import OPTIONS, Card, Device, Grid
 from ffd_lab.kernels.gpu.interpreter import LOCK
 from ffd_lab.kernels.gpu.store import TritonStore
+from ffd_lab.kernels.gpu.tuning import Launch
 
 ARCHITECTURES = (75, 80, 89, 90)
 
 
-class AbsentCard:
+class AbsentCard(Card):
     """A device whose launches compile exactly what a card's would, and run nothing."""
 
     torch_device = torch.device("cpu")
     name, processors, has_ptx = "absent", 132, True
+    current, stream, flag = Device.current, Device.stream, Device.flag
 
     def __init__(self, architecture: int) -> None:
         self.architecture, self.has_bfloat16 = architecture, architecture >= 80
         self.compiled: list[Any] = []
+        self.launched: list[Any] = []
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: Grid, *arguments: Any, **options: Any) -> Any:
         with LOCK, patch.object(triton.runtime.driver, "_active", self):
             compiled = kernel.warmup(*arguments, grid=grid, **OPTIONS | options)
         if compiled not in self.compiled:
             self.compiled.append(compiled)
+        self.launched.append(compiled)
+        return defaultdict(lambda: lambda *_: self.launched.append(compiled))  # for any grid
 
     # What Triton asks of a driver before it compiles.
     def get_current_device(self) -> str:
@@ -46,6 +54,19 @@ class AbsentCard:
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.architecture, 32)
+
+
+@contextmanager
+def pretending(architecture: int, where: str = "cpu") -> Iterator[AbsentCard]:
+    """Within it, the host treats tensors as it would on that card. No kernel runs."""
+    card = AbsentCard(architecture)
+    card.torch_device = torch.device(where)
+    with (
+        patch("ffd_lab.kernels.gpu.store.device_for", lambda _: card),
+        patch.object(_arrays, "on_gpu", lambda x: isinstance(x, torch.Tensor)),
+        patch.object(_arrays, "in_graph_capture", lambda _: False),
+    ):
+        yield card
 
 
 @dataclass(frozen=True)
@@ -90,12 +111,19 @@ class MachineCode:
 
 
 def compile_step(
-    architecture: int, config: Config, dtype: str, *, group: int = 4, head_dim: int = 128
+    architecture: int,
+    config: Config,
+    dtype: str,
+    *,
+    group: int = 4,
+    head_dim: int = 128,
+    launch: Launch | None = None,
 ) -> dict[str, MachineCode]:
     """The kernels of an append and a decode step, by name."""
     card = AbsentCard(architecture)
     k = torch.zeros((1, 8, 1, head_dim), dtype=getattr(torch, dtype))
     store = TritonStore(config, k, dtype, card)
+    store.launch = launch
     store.reserve(1)
     store.append(k, k, [1])
     store.step(k[:, :, 0].repeat(1, group, 1), 1.0, 1.0)

@@ -19,6 +19,7 @@ def dense_split_kernel(
     v: tl.tensor,
     parts: tl.tuple,
     tokens: tl.tensor,
+    row_stride: tl.tensor,
     G: tl.constexpr,
     D: tl.constexpr,
     ROWS: tl.constexpr,
@@ -33,7 +34,7 @@ def dense_split_kernel(
     output = tl.zeros((ROWS, D), tl.float32)
     for tile in range(TILES):
         token = (split * TILES + tile) * TILE + tl.arange(0, TILE)
-        place, real = (row * tokens + token[:, None]) * D + channel, token < tokens
+        place, real = row * row_stride + token[:, None] * D + channel, token < tokens
         keys = tl.load(k + place, mask=real[:, None], other=0)
         values = tl.load(v + place, mask=real[:, None], other=0)
         scores = tl.where(real[None, :], tl.dot(query, tl.trans(keys)) * D**-0.5, float("-inf"))
@@ -62,7 +63,7 @@ def dense_decode(
     programs_per_processor: int = 4,
     device: Any = None,
 ) -> torch.Tensor:
-    """Contiguous 16-bit q [B, Hq, D] and k, v [B, Hkv, T, D] -> [B, Hq, D]."""
+    """16-bit q [B, Hq, D] and k, v [B, Hkv, T, D], with or without room after T -> [B, Hq, D]."""
     where = device or device_for(k.device)
     batch, kv_heads, tokens, dim = k.shape
     if dim & (dim - 1) or k.dtype not in (torch.float16, *[torch.bfloat16] * where.has_bfloat16):
@@ -78,6 +79,7 @@ def dense_decode(
         (group, dim, max(16, triton.next_power_of_2(group)), _TILE, tiles),
         torch.empty_like(q),
     )
-    where.launch(dense_split_kernel, (rows, splits), q, k, v, parts, tokens, *sizes, num_stages=3)
+    inputs = q, k, v, parts, tokens, k.stride(1)
+    where.launch(dense_split_kernel, (rows, splits), *inputs, *sizes, num_stages=3)
     where.launch(dense_merge_kernel, (rows * group, dim // 16), parts, splits, output, dim)
     return output

@@ -26,14 +26,13 @@ from ffd_lab.kernels.gpu.threshold import load_threshold
 
 @triton.jit(do_not_specialize=["part_count"])
 def split_kernel(
-    cache: tl.tuple,
     q: tl.tensor,
-    chosen: tl.tensor,
     scale: tl.tensor,
-    delta: tl.tensor,
-    deltas: tl.tensor,
-    maxima: tl.tensor,
+    deltas: tl.tuple,
     kept: tl.tensor,
+    cache: tl.tuple,
+    chosen: tl.tensor,
+    maxima: tl.tensor,
     skipped: tl.tensor,
     parts: tl.tuple,
     part_count: tl.tensor,
@@ -45,7 +44,7 @@ def split_kernel(
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     pages = tl.load(cache.lengths + row // S.kv_heads) // S.page
     query = load_query(q, chosen, row, scale, S)
-    threshold = load_threshold(maxima, row, delta, deltas, S)
+    threshold = load_threshold(maxima, row, deltas, S)
     softmax = new_softmax(S)
     page, splits, place = tl.program_id(1), tl.num_programs(1), tl.arange(0, S.tile)
     slot = page.to(tl.int64) * rows + row

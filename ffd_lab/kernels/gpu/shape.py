@@ -7,6 +7,7 @@ from triton import next_power_of_2
 from triton.language import constexpr
 
 from ffd_lab.config import Config
+from ffd_lab.reference.reads import refined_ends
 from ffd_lab.reference.selection import channel_count, exact_keys
 
 SAMPLED_PAGES = 4
@@ -38,6 +39,8 @@ class Shape:
     centered: bool
     residual: str
     pseudo_max: str
+    refines_first: int  # 1 if the pseudo-max reads the first page's residuals
+    refines_last: bool
     sink_tokens: int
     keep_last_page: bool
     compensate: bool
@@ -83,6 +86,8 @@ def shape_for(
         centered=config.quantizer == "centered",
         residual=config.residual,
         pseudo_max=config.pseudo_max,
+        refines_first=int(refined_ends(config)[0]),
+        refines_last=refined_ends(config)[1],
         sink_tokens=min(config.sink_tokens, 2**30),
         keep_last_page=config.keep_last_page,
         compensate=config.compensate,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ffd_lab.kernels.gpu.numbers import add_pairs, from_int8, halves, in_pairs, to_stored, widen
+from ffd_lab.kernels.gpu.tally import add_to_tally
 
 MOST_SKIPPED_PARTS = tl.constexpr(64)
 # Keeps small weights, which add up over a long context, within float16's range.
@@ -98,19 +99,18 @@ def merge_parts(
 
 @triton.jit(do_not_specialize=["part_count", "skipped_parts"])
 def merge_kernel(
+    output: tl.tensor,
+    skipped_mass: tl.tensor,
+    kept: tl.tensor,
+    tallies: tl.tensor,
     cache: tl.tuple,
     parts: tl.tuple,
     part_count: tl.tensor,
-    output: tl.tensor,
-    lengths: tl.tensor,
-    skipped_mass: tl.tensor,
     skipped_parts: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Each program merges 16 channels of one query head into output [B, Hq, D].
-
-    The lengths are copied out too, for whoever reads the marks after the cache has grown.
-    """
+    """Each program merges 16 channels of one query head into output [B, Hq, D], and counts a share
+    of the marks."""
     head = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * 16 + tl.arange(0, 16)
     merged, peak, total = merge_parts(parts, part_count, head, channel, S.padded_channels)
@@ -118,7 +118,9 @@ def merge_kernel(
     merged = tl.where(tl.load(cache.faults + sequence) == 0, merged, float("nan"))
     place = output + head * S.head_dim + channel
     tl.store(place, to_stored(merged, output.dtype.element_ty), mask=channel < S.head_dim)
-    tl.store(lengths + sequence, tl.load(cache.lengths + sequence))
+    share, shares = head % S.group * tl.num_programs(1), S.group * tl.num_programs(1)
+    rows = tl.num_programs(0) // S.group
+    add_to_tally(cache, kept, tallies, head // S.group, rows, share + tl.program_id(1), shares, S)
     if S.compensate:
         part = tl.arange(0, MOST_SKIPPED_PARTS)
         index, real = (head + 1) * part_count - 1 - part, part < skipped_parts

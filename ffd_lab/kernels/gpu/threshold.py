@@ -16,6 +16,7 @@ from ffd_lab.kernels.gpu.pages import (
     scan,
 )
 from ffd_lab.kernels.gpu.softmax import attend, new_softmax, store_part
+from ffd_lab.kernels.gpu.tally import begin_tally
 from ffd_lab.reference.selection import SINK_DISCOUNT
 
 _SINK_DISCOUNT = tl.constexpr(SINK_DISCOUNT)
@@ -39,7 +40,7 @@ def spread_of(
 
 
 @triton.jit
-def choose_kernel(cache: tl.tuple, q: tl.tensor, chosen: tl.tensor, S: tl.constexpr) -> None:
+def choose_kernel(q: tl.tensor, cache: tl.tuple, chosen: tl.tensor, S: tl.constexpr) -> None:
     """Sort a row's channels into chosen [rows, C], as `reference.scanned_channels` does."""
     row, every = tl.program_id(0).to(tl.int64), tl.arange(0, S.padded_channels)
     spread = spread_of(cache, q, row, every, S)
@@ -77,10 +78,11 @@ def summarize_page(scores: tl.tuple, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["part_count"])
 def ends_kernel(
-    cache: tl.tuple,
     q: tl.tensor,
-    chosen: tl.tensor,
     scale: tl.tensor,
+    tallies: tl.tensor,
+    cache: tl.tuple,
+    chosen: tl.tensor,
     maxima: tl.tensor,
     parts: tl.tuple,
     part_count: tl.tensor,
@@ -93,6 +95,8 @@ def ends_kernel(
     """
     row, rows, piece = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.program_id(1)
     length = tl.load(cache.lengths + row // S.kv_heads)
+    if piece == 0:
+        begin_tally(cache, tallies, row // S.kv_heads)
     pages, tile = length // S.page, piece % S.tiles
     token = tile * S.tile + tl.arange(0, S.tile)
     query = load_query(q, chosen, row, scale, S)
@@ -143,9 +147,12 @@ def ends_kernel(
 
 @triton.jit
 def load_threshold(
-    maxima: tl.tensor, row: tl.tensor, delta: tl.tensor, deltas: tl.tensor, S: tl.constexpr
+    maxima: tl.tensor, row: tl.tensor, deltas: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
-    """The pseudo-max less δ, [1, H]. Padding heads keep nothing."""
+    """The pseudo-max less δ, [1, H]. Padding heads keep nothing.
+
+    `deltas` has one δ, or one for each query head. As arguments they need no copy to the device.
+    """
     piece, head = tl.arange(0, S.padded_pieces)[:, None], tl.arange(0, S.padded_group)[None, :]
     maxima += row * (S.pieces * S.padded_group) + head
     found = tl.load(maxima + piece * S.padded_group, mask=piece < S.pieces, other=float("-inf"))
@@ -157,7 +164,8 @@ def load_threshold(
         median = tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
         found = tl.where(piece < first, found, tl.where(piece == first, median, float("-inf")))
     best = summarize(found, S)
-    if deltas is not None:  # one for each query head
-        delta = tl.load(deltas + row % S.kv_heads * S.group + head, mask=head < S.group, other=0)
+    delta = tl.zeros(head.shape, tl.float32) + deltas[0]
+    for i in tl.static_range(1, len(deltas)):
+        delta = tl.where(row % S.kv_heads * S.group + head == i, deltas[i], delta)
     # At δ = 0, rounding must not lose the very block that gave the pseudo-max.
     return tl.where(head < S.group, best - tl.maximum(delta, 1e-6 * tl.abs(best)), float("inf"))

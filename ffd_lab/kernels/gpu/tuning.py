@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ffd_lab._files import read_text, replacing
 from ffd_lab.kernels.gpu.shape import Shape
 
-VERSION = 1
+VERSION = 2
+_OF_VERSION_1 = ", batch 1, blocks of 16"  # what its keys left out: it tuned only `centered`
 
 
 class Launch(NamedTuple):
@@ -29,17 +30,17 @@ def by_rule(shape: Shape, dtype: str) -> Launch:
 
 
 def candidates(shape: Shape, dtype: str) -> list[Launch]:
+    """None has a cap on registers, since the kernel spills under any that would matter."""
     warps = by_rule(shape, dtype).warps
-    uncapped = [Launch(n, resident) for n in (warps, 2 * warps) for resident in (8, 4, 12, 16, 32)]
-    return [*uncapped, Launch(warps, 12, 168), Launch(warps, 16, 128)]
+    return [Launch(n, resident) for n in (warps, 2 * warps) for resident in (8, 4, 12, 16, 32)]
 
 
-def launch_for(card: str, shape: Shape, dtype: str) -> Launch:
-    return _read(path()).get(_key(card, shape, dtype)) or by_rule(shape, dtype)
+def launch_for(card: str, shape: Shape, dtype: str, batch: int = 1) -> Launch:
+    return _read(path()).get(_key(card, shape, dtype, batch)) or by_rule(shape, dtype)
 
 
-def save(card: str, shape: Shape, dtype: str, launch: Launch) -> None:
-    launches = _read(path()) | {_key(card, shape, dtype): launch}
+def save(card: str, shape: Shape, dtype: str, launch: Launch, batch: int = 1) -> None:
+    launches = _read(path()) | {_key(card, shape, dtype, batch): launch}
     path().parent.mkdir(parents=True, exist_ok=True)
     with replacing(path()) as draft:
         draft.write_text(json.dumps({"version": VERSION, "launches": launches}, indent=1))
@@ -55,9 +56,13 @@ def _path(name: str) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def _key(card: str, shape: Shape, dtype: str) -> str:
+def _key(card: str, shape: Shape, dtype: str, batch: int) -> str:
     sizes = f"G {shape.padded_group}, D {shape.channels}, page {shape.page}, {shape.bits} bits"
-    return f"{card}: {sizes}, {'32' if dtype == 'float32' else '16'}-bit values"
+    value_bits = 8 if shape.int8_values else 32 if dtype == "float32" else 16
+    batches = 2 ** (batch.bit_length() - 1)  # those up to the next power of two count as one
+    key = f"{card}: {sizes}, {value_bits}-bit values, batch {batches}, blocks of {shape.block}"
+    key += ", compensated" * shape.compensate
+    return key + f", {shape.scanned} channels scanned" * shape.by_channel
 
 
 @cache
@@ -66,9 +71,10 @@ def _read(file: Path) -> dict[str, Launch]:
         return {}
     try:
         stored = json.loads(read_text(file))
-        if stored["version"] != VERSION:
+        if stored["version"] not in (1, VERSION):
             raise ValueError(f"it has format version {stored['version']}")
-        return {key: Launch(*launch) for key, launch in stored["launches"].items()}
+        more = _OF_VERSION_1 * (stored["version"] == 1)
+        return {key + more: Launch(*launch) for key, launch in stored["launches"].items()}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         warnings.warn(f"ignoring the tuning in {file}: {error}", stacklevel=1)
         return {}

@@ -1,0 +1,94 @@
+"""Ways to go on with a text from a prefilled cache, each timed step by step.
+
+A decoder takes the ids of the whole text. Its steps read those that the cache lacks, but for the
+last, so all decoders do the same work.
+"""
+
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import StaticCache
+
+from ffd_lab.bench import baselines
+from ffd_lab.hf import enable, hooks, models
+from ffd_lab.hf.memory import MemoryLayer
+
+
+class Timed(NamedTuple):
+    seconds: np.ndarray  # [steps]
+    logits: torch.Tensor  # [steps, vocabulary]
+    kept: float = 1.0
+
+
+Decoder = Callable[[list[int]], Timed]
+
+
+def stock(model: Any, prefilled: Any, ids: list[int]) -> Timed:
+    return _generate(model, deepcopy(prefilled), ids)
+
+
+def preallocated(model: Any, prefilled: Any, ids: list[int]) -> Timed:
+    cache = StaticCache(config=model.config, max_cache_len=len(ids))
+    for index, layer in enumerate(prefilled.layers):
+        if layer.is_sliding:
+            raise ValueError("this benchmark cannot preallocate a model with sliding-window layers")
+        cache.update(layer.keys, layer.values, index)
+    return _generate(model, cache, ids)
+
+
+def sparse(model: Any, prefilled: Any, config: Any, ids: list[int], **options: Any) -> Timed:
+    with enable(model, config, **options) as run:
+        timed = _generate(model, deepcopy(prefilled), ids)
+    return timed._replace(kept=run.reads.sealed_kept_fraction)
+
+
+def dense(model: Any, prefilled: Any, compiles: bool) -> dict[str, Decoder]:
+    """FFD's own way through the model, with each form of dense attention in place of its kernel."""
+
+    def decode(form: baselines.Form, ids: list[int]) -> Timed:
+        detach = hooks.attach(model, attention_by(form), compiles=compiles)
+        try:
+            return _generate(model, with_room(prefilled), ids)
+        finally:
+            detach()
+
+    forms = baselines.forms("triton" if model.device.type == "cuda" else "cpu")
+    return {x: partial(decode, forms[x]) for x in forms if x not in baselines.COPYING}
+
+
+def attention_by(form: baselines.Form) -> Callable[[hooks.Call], torch.Tensor]:
+    def attend(call: hooks.Call) -> torch.Tensor:
+        q = call.q[:, :, 0] * (call.scale * call.q.shape[3] ** 0.5)
+        return form(q.contiguous(), call.k, call.v)().reshape(q.shape).to(q.dtype)[:, None]
+
+    return attend
+
+
+def with_room(prefilled: Any) -> Any:
+    """A copy of the cache that a step does not copy again."""
+    cache = deepcopy(prefilled)
+    for index in range(len(cache.layers)):
+        MemoryLayer.of(cache, index)
+    return cache
+
+
+def _generate(model: Any, cache: Any, ids: list[int]) -> Timed:
+    def steer(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        logits.append(scores[0].to("cpu", copy=True))  # which waits for a GPU
+        scores[:, ids[so_far.shape[1]]] = torch.inf
+        stamps.append(time.perf_counter())
+        return scores
+
+    start, logits = int(cache.get_seq_length()) + 1, list[torch.Tensor]()
+    prompt = torch.tensor([ids[:start]], device=model.device)
+    options = {"do_sample": False, "max_new_tokens": len(ids) - start, "eos_token_id": None}
+    options |= {"repetition_penalty": 1.0, "disable_compile": True}
+    options |= {models.cache_argument(model): cache, "attention_mask": torch.ones_like(prompt)}
+    stamps = [time.perf_counter()]
+    model.generate(prompt, logits_processor=[steer], **options)
+    return Timed(np.diff(stamps), torch.stack(logits))
