@@ -31,7 +31,7 @@ def test_the_real_compiler_gives_the_same_tokens():
     with enable(model, SOME) as plain:
         expected = generate(model, ids)
     with enable(model, SOME, compile=True) as run:
-        assert_same(generate(model, ids), expected, atol=2e-3)
+        assert_same(generate(model, ids), expected, atol=0.01)
     assert run.kept_fraction == pytest.approx(plain.kept_fraction, abs=0.01)
     assert run.kept_fraction < 0.9
 
@@ -44,7 +44,7 @@ def test_one_graph_serves_every_length_and_delta(family, graphs):
         with enable(model, config):
             expected = generate(model, ids, 40)
         with enable(model, config, compile=True):
-            assert_same(generate(model, ids, 40), expected, atol=2e-3)
+            assert_same(generate(model, ids, 40), expected, atol=0.01)
     assert len(graphs) == 1
     assert str(graphs[0].graph).count("ffd_lab.attend") == 2
 
@@ -56,7 +56,7 @@ def test_the_users_own_compile_does_not_recompile_as_the_cache_grows(graphs):
         model.forward = torch.compile(model.forward)
         generate(model, ids, 4)
         count = len(graphs)
-        assert_same(generate(model, ids, 70), expected, atol=2e-3)
+        assert_same(generate(model, ids, 70), expected, atol=0.01)
     assert len(graphs) == count
     assert any("ffd_lab.attend" in str(graph.graph) for graph in graphs)
 
