@@ -13,7 +13,7 @@ dependencies:
   - cachetools>=5.3
   - cloudpickle>=3.0
   - ipywidgets>=7.7
-  - joblib>=1.4
+  - joblib>=1.5
   - lazy-loader>=0.4
   - matplotlib-base>=3.9
   - ml_dtypes>=0.5

@@ -9,13 +9,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from safetensors import SafetensorError
+
 from ffd_lab._checks import check_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def read_text(path: PathLike, encoding: str | None = None, *, choice: bool = True) -> str:
-    """A text file with plain newlines. Without `encoding`: UTF-8, or what its first bytes mark.
+    """`read_exactly`, with plain newlines."""
+    return plain_newlines(read_exactly(path, encoding, choice=choice))
+
+
+def plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_exactly(path: PathLike, encoding: str | None = None, *, choice: bool = True) -> str:
+    """A text file. Without `encoding`: UTF-8, or what its first bytes mark.
 
     `choice` says whether the user has a way to name an encoding.
     """
@@ -38,7 +49,7 @@ def read_text(path: PathLike, encoding: str | None = None, *, choice: bool = Tru
         raise ValueError(
             f"{path} holds zero bytes, so it is not {encoding or marked} text. {advice}"
         )
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")
 
 
 def check_version(what: object, found: Any, newest: int) -> None:
@@ -72,18 +83,26 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Gives a file to write, which takes the place of `path` if the block ends well."""
     path = check_writable(path).resolve()
     draft = path.with_name(f".{secrets.token_hex(6)}.part")
-    try:
+    with writing(path):
         draft.touch(exist_ok=False)
-        mode = (path if path.exists() else draft).stat().st_mode
-        yield draft
-        draft.chmod(mode)  # some writers put a private file in the draft's place
-        draft.replace(path)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, str(path)) from None  # and not the draft's name
-    finally:
-        draft.unlink(missing_ok=True)
+        try:
+            mode = (path if path.exists() else draft).stat().st_mode
+            yield draft
+            draft.chmod(mode)  # some writers put a private file in the draft's place
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure names this file. The system's own error names a draft, or no file at all."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise OSError(f"cannot write {path}: {error}") from None
 
 
 def write_text(path: PathLike, text: str) -> None:

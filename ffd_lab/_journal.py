@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from ffd_lab._files import check_version, has_content, read_json_lines, write_text
+from ffd_lab._files import check_version, has_content, read_json_lines, write_text, writing
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Journal:
         with self._path.open("rb") as start:
             if json.loads(start.readline()) != header:
                 raise ValueError(f"another run, with other settings, has begun {self._path}")
-        with self._path.open("ab") as file:
+        with writing(self._path), self._path.open("ab") as file:
             file.write(json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())

@@ -1,10 +1,16 @@
 """Run tasks here, on joblib's processes or on a Dask cluster, with only a few in memory at once."""
 
+import os
 import pickle
+import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
+from threading import Thread
 from typing import Any, TypeVar
+
+import psutil
 
 from ffd_lab._checks import check_integer
 
@@ -58,7 +64,8 @@ def _on_processes(
 
     def run(some: Iterable[tuple[K, tuple]]) -> Iterator[tuple[K, R]]:
         # Arrays go by pipe: memory-mapped copies would pile up on disk until the end.
-        parallel = Parallel(jobs, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        options = {"return_as": "generator_unordered", "batch_size": 1, "max_nbytes": None}
+        parallel = Parallel(jobs, **options, initializer=_end_with, initargs=(os.getpid(),))
         calls = (delayed(_keyed)(function, key, sent.setdefault(key, given)) for key, given in some)
         for key, result in parallel(calls):
             del sent[key]
@@ -75,6 +82,19 @@ def _on_processes(
                 except TerminatedWorkerError:
                     del sent[key]
                     yield key, if_killed(key)
+
+
+def _end_with(parent: int) -> None:
+    """A killed parent cannot end its workers, so each watches it."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(1)
+
+    Thread(target=watch, daemon=True).start()
 
 
 def _keyed(function: Callable[..., R], key: K, arguments: tuple) -> tuple[K, R]:

@@ -226,3 +226,24 @@ def test_results_pickle_in_full(backend):
     assert twin.reads == result.reads
     for name in ("output", "kept", "skipped_mass"):
         np.testing.assert_array_equal(wide(getattr(twin, name)), wide(getattr(result, name)))
+
+
+@pytest.mark.parametrize("crops", [[20], [2, 18]])
+def test_drafts_over_a_pages_end_round_a_key_only_once(backend, crops):
+    _, k, v = peaked(50, batch=2, dim=16)
+    cache = backend.cache(
+        k[:, :, :15], v[:, :, :15], Config.centered(page_size=16, residual="none")
+    )
+
+    def keys_after_a_draft(k, v):
+        cache.append(backend.put(k[:, :, 15:35]), backend.put(v[:, :, 15:35]))
+        for count in crops:
+            cache.crop(count)
+        return cache.to_arrays()[0]
+
+    first = keys_after_a_draft(k, v)
+    cache.reorder([1, 0])
+    np.testing.assert_array_equal(keys_after_a_draft(k, v), first[::-1])
+    cache.crop(10)  # other keys take the place of some that were restored
+    cache.append(backend.put(k[:, :, 40:] + 50), backend.put(v[:, :, 40:]))
+    assert keys_after_a_draft(k, v)[:, :, 5:].min() > 25

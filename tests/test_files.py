@@ -5,21 +5,27 @@ import errno
 import io
 import json
 import os
+import re
 import struct
+import subprocess
 import sys
 import zipfile
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support import ROOT, python, small_trace
 
 import ffd_lab as ffd
 from ffd_lab import _arrays, tables, traces
-from ffd_lab._files import read_json_lines
+from ffd_lab._files import read_json_lines, replacing
 from ffd_lab.cli import main
 from ffd_lab.methods import Calibration
+from ffd_lab.sweeps import unit
 
 TABLE = pd.DataFrame(
     {
@@ -335,3 +341,97 @@ def test_a_file_of_one_head_keeps_its_tokens_and_load_points_to_from_file(tmp_pa
     for use in (ffd.traces.load, ffd.widgets.explore):
         with pytest.raises(ValueError, match="from_file"):
             use(path)
+
+
+AWKWARD = st.sampled_from(
+    ["007", "1,5", "True", "wahr", "nan", "#N/A", "1e3", "", " ", "\r", "a\r\nb"]
+)
+TEXT = AWKWARD | st.text(" \t\r\n\",;|'=-#.01aé", max_size=6)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.lists(TEXT | st.just("trace"), min_size=2, max_size=2),
+    st.lists(TEXT, min_size=1, max_size=3),
+)
+def test_a_table_comes_back_the_same_or_is_refused(tmp_path_factory, names, cells):
+    table = pd.DataFrame({"a": cells, "b": 1.5}).set_axis(names, axis=1)
+    path = tmp_path_factory.mktemp("tables") / "t.csv"
+    if names[0] == names[1] or any(x != x.strip() or not x for x in names):
+        with pytest.raises(ValueError, match="a column cannot be called"):
+            tables.write(table, path)
+        assert not path.exists()
+    elif names[1] != "trace":
+        tables.write(table, path)
+        assert tables.read(path).to_dict("list") == table.to_dict("list")
+
+
+def test_headers_of_two_rows_and_an_index_of_words(tmp_path):
+    with pytest.raises(ValueError, match="grouped"):
+        tables.write(TABLE.groupby("method").agg({"ms": ["mean", "max"]}), tmp_path / "a.csv")
+    tables.write(TABLE[["ms"]].agg(["min", "max"]).add_prefix("in\n"), path := tmp_path / "a.csv")
+    expected = {"index": ["min", "max"], "in\nms": [-2.5, 1234.5]}
+    assert tables.read(path).to_dict("list") == expected
+    path.write_bytes(b"A title\r\n" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert tables.read(path).to_dict("list") == expected
+
+
+@pytest.mark.parametrize("value", ["#DIV/0!", "#N/A", "#WERT!", "#NV", "#NAME?", "Err:502", "####"])
+def test_a_spreadsheets_error_value_is_named(tmp_path, value):
+    (path := tmp_path / "a.csv").write_text(f"error,format_version\n0.5,1\n{value},1\n")
+    with pytest.raises(ValueError, match=f"{re.escape(value)}' in row 2 of the column error"):
+        tables.read(path)
+
+
+def test_tex_joins_none_of_the_users_signs():
+    written = tables.to_latex(pd.DataFrame({"a": ["--bits --- -– ``x'' !` ?` ,, \"y\""]}))
+    row = written.split("\\midrule\n")[1].replace("{}--", "{}dash")
+    assert not re.search("--|`|''|,,|\"", row)
+    assert row.startswith("-{}-bits -{}-{}- -{}dash ")
+
+
+def test_a_table_that_another_sweep_finishes_meanwhile_stays(tmp_path, monkeypatch):
+    path, run = tmp_path / "out.csv", unit.run
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        ffd.sweep(small_trace(), "quest:0.1", output=path)
+        return run(*arguments)
+
+    monkeypatch.setattr(unit, "run", overtaken)
+    with pytest.raises(ValueError, match="from a sweep with other"):
+        ffd.sweep(small_trace(), "centered:5", output=path, jobs=1)
+    assert set(tables.read(path).method) == {"quest"}
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), OSError("encoder error")])
+def test_a_failed_write_names_its_file(tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    with pytest.raises(OSError, match=r"mine\.png"), replacing(tmp_path / "mine.png"):
+        fail()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"out\.csv\.partial"):
+        ffd.sweep(small_trace(), "centered:5", output=tmp_path / "out.csv")
+
+
+@pytest.mark.slow
+def test_workers_end_with_a_killed_parent():
+    code = """if True:
+        import time
+        from ffd_lab._workers import completed
+        for _ in completed(time.sleep, enumerate([(0,), (60,), (60,)]), jobs=2):
+            print(flush=True)
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, cwd=ROOT) as parent:
+        parent.stdout.readline()
+        workers = psutil.Process(parent.pid).children()
+        parent.kill()
+    _, alive = psutil.wait_procs(workers, timeout=20)
+    alive = [x for x in alive if x.status() != psutil.STATUS_ZOMBIE]
+    for worker in alive:
+        worker.kill()
+    assert len(workers) >= 2
+    assert not alive

@@ -113,10 +113,7 @@ def _write(model: Any, ids: Sequence[int], path: Path, progress: bool) -> None:
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
     header = {"version": VERSION, "model": models.identify(model), "checksums": checksums}
     with replacing(path) as draft:
-        try:
-            save_file(tensors, draft, {_KEY: json.dumps(header)})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+        save_file(tensors, draft, {_KEY: json.dumps(header)})
 
 
 @contextmanager

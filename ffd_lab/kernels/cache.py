@@ -54,7 +54,8 @@ class KVCache:
     def crop(self, tokens: int | Sequence[int]) -> None:
         """Remove the last `tokens` of every sequence, or tokens[b] of each sequence b.
 
-        Keys that return from a sealed page to the tail keep the rounding of their residuals.
+        Keys that return from a sealed page to the tail are rounded as their residuals were, but
+        only once, however often a draft crosses the page's end.
         """
         store = self._started("crop")
         each = [tokens] * store.batch if np.ndim(tokens) == 0 else tokens
@@ -67,7 +68,7 @@ class KVCache:
     def reorder(self, sequences: Sequence[int]) -> None:
         """Make the batch these sequences, in this order. They may repeat or be left out."""
         store = self._started("reorder")
-        store.select(check_integers("sequences", sequences, 0, store.batch - 1))
+        store.reorder(check_integers("sequences", sequences, 0, store.batch - 1))
 
     def reserve(self, tokens: int) -> None:
         """Make room for sequences of this length now, as a CUDA graph needs. Else optional."""

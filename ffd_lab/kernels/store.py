@@ -14,7 +14,8 @@ from ffd_lab.reference.reads import Reads, Tally, total
 from ffd_lab.reference.selection import exact_keys
 
 Delta: TypeAlias = float | tuple[float, ...]  # for all query heads, or for each
-NO_ROOM, NOT_FINITE = 1, 2  # faults that a GPU finds by itself.
+NO_ROOM, NOT_FINITE = 1, 2  # faults that a GPU finds by itself
+_RESTORED_PAGES = 8  # of each sequence, which is more than any draft spans
 
 
 class Step(NamedTuple):
@@ -50,6 +51,8 @@ class Store(ABC):
         self.channels = -(-self.head_dim // multiple) * multiple
         self.lengths = [0] * self.batch
         self.capacity = 0  # pages, the open one included
+        # By page, keys [Hkv, n, D] that a crop has restored. The next gives them back as they are.
+        self._restored: list[dict[int, np.ndarray]] = [{} for _ in self.lengths]
 
     def page_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of one page of each array that all back ends lay out alike."""
@@ -150,18 +153,32 @@ class Store(ABC):
         size, tails = self.config.page_size, {}
         for b, (old, new) in enumerate(zip(self.current_lengths(), lengths, strict=True)):
             if new // size < old // size and new % size:
-                tails[b] = self.restore(b, new // size)[0][:, : new % size]
-        self._rewind(lengths, tails)
+                keys = tails[b] = self.restore(b, new // size)[0][:, : new % size].copy()
+                earlier = self._restored[b].pop(new // size, keys)[:, : new % size]
+                keys[:, : earlier.shape[1]] = earlier
+                self._restored[b][new // size] = keys
+        self._shorten(lengths, tails)
+
+    def reorder(self, sequences: list[int]) -> None:
+        self.select(sequences)
+        self._restored = [dict(self._restored[b]) for b in sequences]
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that undoes, exactly, all that is appended from now on."""
         lengths, size = self.current_lengths(), self.config.page_size
         tails = self._fetch("tail", np.s_[..., : self.head_dim])
-        return partial(
-            self._rewind,
-            lengths,
-            {b: tails[b, :, : n % size].copy() for b, n in enumerate(lengths)},
-        )
+        kept = {b: tails[b, :, : n % size].copy() for b, n in enumerate(lengths)}
+        return partial(self._shorten, lengths, kept)
+
+    def _shorten(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
+        self._rewind(lengths, tails)
+        size = self.config.page_size
+        for b, length in enumerate(lengths):
+            left = sorted(page for page in self._restored[b] if page * size < length)
+            self._restored[b] = {
+                page: self._restored[b][page][:, : length - page * size]
+                for page in left[-_RESTORED_PAGES:]
+            }
 
     @abstractmethod
     def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:

@@ -1,5 +1,6 @@
 """Compare rules on traces, and find δ for a model. See docs/sweeps.md and docs/analysis.md."""
 
+from ffd_lab.methods import grid as grid  # released programs may import it from here
 from ffd_lab.sweeps.calibration import calibrate, fit
 from ffd_lab.sweeps.fronts import error_at, pareto, traffic_at
 from ffd_lab.sweeps.points import summary

@@ -41,15 +41,12 @@ class Progress:
         self._partial = self._output and self._output.with_name(self._output.name + ".partial")
         self._journal = Journal(FORMAT, self._partial)
         self.units = dict(self._journal.entries)
-        if self._output and has_content(self._output):
-            table = tables.read(self._output)
-            if "sweep" not in table or table.empty:
-                raise ValueError(f"{output} exists and is not a sweep's table: use another file")
-            self._check_id(self._output, table.sweep.iloc[0])
-            if not self._journal.stored and table.failure.isna().all():
-                if len(table) != plan.rows():
-                    raise ValueError(f"{output} has lost or gained rows: use another file")
-                self.finished = table
+        self._checked: int | None = None  # when the table that was last checked had been written
+        table = self._own_table()
+        if table is not None and not self._journal.stored and table.failure.isna().all():
+            if len(table) != plan.rows():
+                raise ValueError(f"{output} has lost or gained rows: use another file")
+            self.finished = table
         if self._journal.stored:
             self._check_id(self._partial, self._journal.stored.get("sweep"))
             if any(x["checksum"] != _checksum(x) for x in self.units.values()):
@@ -69,13 +66,28 @@ class Progress:
     def add(self, key: Key, result: dict[str, Any]) -> None:
         self.units[key] = entry = {"unit": key, **result}
         if self._output and not any(result["failures"]):  # what failed is tried again
+            self._own_table()
             self._journal.add({"sweep": self.id}, entry | {"checksum": _checksum(entry)})
 
     def finish(self, table: pd.DataFrame) -> None:
         if self._output and self._partial:
+            self._own_table()
             tables.write(table, self._output)
             if not any(any(unit["failures"]) for unit in self.units.values()):
                 self._partial.unlink(missing_ok=True)
+
+    def _own_table(self) -> pd.DataFrame | None:
+        """The output, if it is new since the last look. Another run may write it at any time."""
+        if not (self._output and has_content(self._output)):
+            return None
+        if (written := self._output.stat().st_mtime_ns) == self._checked:
+            return None
+        table = tables.read(self._output)
+        if "sweep" not in table or table.empty:
+            raise ValueError(f"{self._output} exists and is not a sweep's table: use another file")
+        self._check_id(self._output, table.sweep.iloc[0])
+        self._checked = written
+        return table
 
     def _check_id(self, path: Any, stored: Any) -> None:
         if stored != self.id:

@@ -1,14 +1,17 @@
 """Tables as CSV, read back rightly even after a spreadsheet has saved them again."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
 from io import StringIO
 from typing import Any
 
 import pandas as pd
 
-from ffd_lab._files import PathLike, check_version, read_text, write_text
-from ffd_lab.tables.numbers import with_decimal_points
+from ffd_lab._files import PathLike, check_version, plain_newlines, read_exactly, write_text
+from ffd_lab.tables.numbers import is_number, with_decimal_points
 
 VERSION = 2
 _VERSION_COLUMN = "format_version"
@@ -31,11 +34,13 @@ _HEADER = re.compile(
 # Spreadsheets translate these.
 _TRUE = {"true", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "истина"}
 _FALSE = {"false", "falsch", "faux", "falso", "onwaar", "ложь"}
+_ERROR_VALUE = re.compile(r"#[^\s#]+[!?]|#N[/.]?[ABDV]|#{3,}|Err:\d+")
+_ENDS_PLAINLY = re.compile(rf'{_VERSION_COLUMN}"?\n')
 _FORMULA = re.compile(r"['=+\-@\t\r]")
 
 
 def write(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table, whole or not at all. An index is written only if it has a name."""
+    """Write a table, whole or not at all. An index is written unless it only numbers the rows."""
     write_text(path, to_text(table))
 
 
@@ -52,17 +57,53 @@ def saving(rows: Iterable[dict[str, Any]], path: PathLike | None) -> Iterator[di
 def to_text(table: pd.DataFrame) -> str:
     if not isinstance(table, pd.DataFrame):
         raise ValueError(f"table must be a pandas DataFrame, got {type(table).__name__}")
-    if any(name and name not in table for name in table.index.names):
+    if table.columns.nlevels > 1:
+        raise ValueError(
+            "a table has one header row, and this one's is grouped. Join the names first, as in "
+            "table.columns = table.columns.map('_'.join)"
+        )
+    names = table.index.names
+    is_labelled = not (any(names) or pd.api.types.is_integer_dtype(table.index) or table.empty)
+    if is_labelled or any(name and name not in table for name in names):
         table = table.reset_index()
-    guarded = _map_text(table, lambda x: "'" + x if _FORMULA.match(x) else x)
-    unguarded, text = (x.to_csv(index=False) for x in (table, guarded))
+    guarded = _map_text(table, _guarded)
+    unguarded, text = (x.to_csv(index=False, lineterminator="\n") for x in (table, guarded))
     version = 1 if unguarded == text else 2  # earlier releases can then read most tables
-    return guarded.assign(**{_VERSION_COLUMN: version}).to_csv(index=False, lineterminator="\n")
+    quoting = csv.QUOTE_NONNUMERIC if "\r" in text else csv.QUOTE_MINIMAL
+    guarded.insert(guarded.shape[1], _VERSION_COLUMN, version, allow_duplicates=True)
+    text = guarded.to_csv(index=False, lineterminator="\n", quoting=quoting)  # type: ignore[call-overload]
+    _check_comes_back(table, text)
+    return text
+
+
+def _guarded(text: str, is_name: bool) -> str:
+    """After a ', text is neither a formula for a spreadsheet nor a number for `read`."""
+    misread = not text.strip() or not (is_name or _is_plain_text(text))
+    return "'" + text if misread or _FORMULA.match(text) else text
+
+
+def _check_comes_back(table: pd.DataFrame, text: str) -> None:
+    names = [str(name) for name in table]
+    for name in names:
+        if name != name.strip() or not name or [*names, _VERSION_COLUMN].count(name) > 1:
+            raise ValueError(
+                f"a column cannot be called {name!r}: names must differ from each other and from "
+                f"{_VERSION_COLUMN}, and cannot be empty or have spaces at their ends"
+            )
+    if "\0" in text:
+        raise ValueError("the table holds a zero character, which CSV cannot")
+    back = _parsed(text, "the table would not read back: it")
+    if list(back) != names or len(back) != len(table):
+        raise ValueError(f"the table would not read back: its columns are {names}")
 
 
 def read(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
     """Read a table that `write` wrote, even if a spreadsheet has saved it again."""
-    cells = _cells(path, encoding)
+    return _parsed(read_exactly(path, encoding), path)
+
+
+def _parsed(text: str, path: PathLike) -> pd.DataFrame:
+    cells = _cells(text, path)
     versions = cells.pop(_VERSION_COLUMN)
     if versions.isna().any():
         raise ValueError(
@@ -75,20 +116,27 @@ def read(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
             raise ValueError(f"{path} is damaged: it has {text!r} for a format version")
         check_version(path, int(version) if version % 1 == 0 else version, VERSION)
     others = [name for name in cells if name not in _NAMES]
+    for name in others:
+        _check_no_error_value(cells[name], path)
     for name, column in with_decimal_points(cells[others], path).items():
         cells[name] = _typed(column)
-    return _map_text(cells, lambda x: x.removeprefix("'")) if (numbers == 2).any() else cells
+    return _map_text(cells, lambda x, _: x.removeprefix("'")) if (numbers == 2).any() else cells
 
 
-def _cells(path: PathLike, encoding: str | None) -> pd.DataFrame:
+def _cells(text: str, path: PathLike) -> pd.DataFrame:
     """All as text, from the header row on, with no empty row or unnamed empty column."""
-    text = read_text(path, encoding)
+    if not _ENDS_PLAINLY.search(text[: 1 << 16]):  # else a return can only be a cell's own
+        text = plain_newlines(text)
     if not (header := _HEADER.search(text[: 1 << 16])):
         raise ValueError(f"{path} is not a table of ffd_lab: it has no column {_VERSION_COLUMN}")
+    start, stop = header.start(), f"{text}\n".index("\n", header.end() - 1)
+    while start and text.count('"', start, stop) % 2:  # a column's name has a line break
+        start = text.rfind("\n", 0, start - 1) + 1
     options: Any = {"dtype": str, "header": None, "keep_default_na": False, "na_values": [""]}
     options["skipinitialspace"] = f" {_VERSION_COLUMN}" in header[0].lower()
     try:
-        rows = pd.read_csv(StringIO(text[header.start() :]), sep=header[1] or header[2], **options)
+        options |= {"sep": header[1] or header[2], "lineterminator": "\n"}
+        rows = pd.read_csv(StringIO(text[start:]), **options)
     except pd.errors.ParserError as error:
         raise ValueError(f"{path} is not a CSV table: {str(error).strip()}") from None
     rows = rows.mask(rows.apply(lambda column: column.str.isspace()) == True)  # noqa: E712
@@ -99,6 +147,25 @@ def _cells(path: PathLike, encoding: str | None) -> pd.DataFrame:
     if len(set(names)) < len(names) or _VERSION_COLUMN not in names:
         raise ValueError(f"{path} is damaged: its columns are {names}")
     return rows.iloc[1:].set_axis(names, axis=1).reset_index(drop=True)
+
+
+def _check_no_error_value(column: pd.Series, path: PathLike) -> None:
+    words = column.dropna().unique()
+    errors = [x for x in words if _ERROR_VALUE.fullmatch(x.strip())]
+    if 0 < len(errors) < len(words) and not any(map(_is_plain_text, words)):
+        raise ValueError(
+            f"{path} has the spreadsheet error {errors[0]!r} in row "
+            f"{(column == errors[0]).argmax() + 1} of the column {column.name}: mend or empty it"
+        )
+
+
+@lru_cache(1 << 12)
+def _is_plain_text(text: str) -> bool:
+    word = text.strip()
+    with suppress(ValueError):
+        float(word)
+        return False
+    return not (is_number(text) or word.lower() in _TRUE | _FALSE or _ERROR_VALUE.fullmatch(word))
 
 
 def _typed(column: pd.Series) -> pd.Series:
@@ -113,13 +180,13 @@ def _typed(column: pd.Series) -> pd.Series:
 
 
 def _map_text(table: pd.DataFrame, change: Any) -> pd.DataFrame:
-    """Change every string, in the cells and in the header."""
+    """Change every string. `change` is also told whether its place makes it text in any case."""
 
-    def changed(x: Any) -> Any:
-        return change(x) if isinstance(x, str) else x
+    def changed(x: Any, is_name: bool) -> Any:
+        return change(x, is_name) if isinstance(x, str) else x
 
     table = table.copy()
-    for i, (_, column) in enumerate(table.items()):
+    for i, (name, column) in enumerate(table.items()):
         if not pd.api.types.is_numeric_dtype(column):
-            table.isetitem(i, column.map(changed).array)
-    return table.rename(columns=changed)
+            table.isetitem(i, column.map(partial(changed, is_name=name in _NAMES)).array)
+    return table.rename(columns=partial(changed, is_name=True))

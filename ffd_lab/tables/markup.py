@@ -19,6 +19,8 @@ _LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",  # the default font encoding has it in no other face
     "[": "{[}",  # after a row's end, these two would be read as its options
     "*": "{*}",
     "×": r"$\times$",
@@ -37,6 +39,7 @@ _LATEX |= {
     x: rf"$\{name}$"
     for x, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)
 }
+_LIGATURE = re.compile(r"(?<=[-–])(?=[-–])|(?<=')(?=')|(?<=,)(?=,)")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -70,7 +73,7 @@ def to_latex(
         headers: True writes columns' names in words. A dictionary does too, and gives some yours.
         label: For \\ref.
     """
-    dialect = _Dialect(lambda x: x.translate(str.maketrans(_LATEX)), r"\textbf{%s}")
+    dialect = _Dialect(_as_latex, r"\textbf{%s}")
     header, rows, numeric = _cells(table, dialect, digits, plus_minus, best, headers)
     first, *others = [" & ".join(row) + r" \\" for row in (header, *rows)]
     columns = "".join("r" if right else "l" for right in numeric)
@@ -104,6 +107,11 @@ def to_markdown(
     rule = ["---:" if right else "---" for right in numeric]
     title = "" if caption is None else f"**Table:** {dialect.text(caption)}\n\n"
     return title + "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def _as_latex(text: str) -> str:
+    """Signs that TeX would join, as -- into a dash, are kept apart."""
+    return "{}".join(x.translate(str.maketrans(_LATEX)) for x in _LIGATURE.split(text))
 
 
 def _cells(

@@ -1,7 +1,6 @@
 """Numbers as spreadsheets write them in different countries."""
 
 import re
-from collections.abc import Iterable
 
 import pandas as pd
 
@@ -28,7 +27,7 @@ def with_decimal_points(cells: pd.DataFrame, path: PathLike) -> pd.DataFrame:
     numeric, unsettled = [], None
     for name, column in cells.items():
         words = column.dropna().unique()
-        if not _all_numbers(words):
+        if not all(map(is_number, words)):
             continue
         numeric.append(name)
         for word in words:
@@ -49,5 +48,5 @@ def with_decimal_points(cells: pd.DataFrame, path: PathLike) -> pd.DataFrame:
     return cells.assign(**{str(name): cells[name].str.translate(rewrite) for name in numeric})
 
 
-def _all_numbers(words: Iterable[str]) -> bool:
-    return all(any(style.fullmatch(word) for style in _STYLES.values()) for word in words)
+def is_number(word: str) -> bool:
+    return any(style.fullmatch(word) for style in _STYLES.values())

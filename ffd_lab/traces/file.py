@@ -44,10 +44,7 @@ def write(path: PathLike, header: Header, layers: Mapping[int, Mapping[str, np.n
     except (TypeError, ValueError) as error:
         raise ValueError(f"info must hold only what JSON can store: {error}") from None
     with replacing(path) as draft:
-        try:
-            save_file(tensors, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+        save_file(tensors, draft, metadata)
 
 
 class TraceFile:
