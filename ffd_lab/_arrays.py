@@ -107,6 +107,19 @@ def check_query(q: Any, batch: int, kv_heads: int, head_dim: int) -> None:
         )
 
 
+def check_sink_logits(x: Any, heads: int) -> None:
+    check_array("sink_logits", x, ("Hq",))
+    if len(x) != heads:
+        raise ValueError(f"sink_logits must hold a number for each of Hq={heads}, got {len(x)}")
+
+
+def checked_sink_logits(x: Any, heads: int) -> np.ndarray:
+    """As float64 [Hq]."""
+    check_sink_logits(x, heads)
+    check_finite("sink_logits", x, KEY_LIMIT)
+    return to_numpy(x).astype(np.float64)
+
+
 def check_finite(name: str, x: Array, limit: float) -> None:
     """Every element of `x` is finite and within ±`limit`. For a GPU tensor this waits."""
     if on_gpu(x):

@@ -192,10 +192,8 @@ def test_it_warns_if_no_sparse_step_ran(options):
     ("message", "family", "changes", "options"),
     [
         ("soft-capped", "gemma2", {"attn_logit_softcapping": 5.0}, {}),
-        ("sink logits", "gpt_oss", GQA | {"num_local_experts": 4}, {}),
         ("latent attention", "deepseek_v3", {"num_key_value_heads": 4, "intermediate_size": 8}, {}),
-        ("share keys", "gemma3_text", {"num_kv_shared_layers": 1}, {}),
-        ("changes its keys or values", "diffllama", GQA, {}),
+        ("attends more than once", "diffllama", GQA, {}),
         ("attention interface", "bloom", {}, {}),
         ("StaticCache", "llama", {}, {"cache_implementation": "static"}),
     ],

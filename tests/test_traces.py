@@ -81,7 +81,7 @@ def test_damaged_files_are_refused_by_name(tmp_path):
     with safe_open(VERSION_1, "numpy") as original:
         header = json.loads(original.metadata()["ffd_lab.trace"])
     for message, change in {
-        "format version 2": {"version": 2},
+        "format version 3": {"version": 3},
         "positions": {"positions": [1, 3]},
         "tokens must be": {"tokens": ["one"]},
         "damaged": {"scales": {"4": 1.0}},

@@ -15,7 +15,7 @@ import torch
 from transformers import StaticCache
 
 from ffd_lab.bench import baselines
-from ffd_lab.hf import enable, hooks, models
+from ffd_lab.hf import compiled, enable, hooks, layout, models
 from ffd_lab.hf.memory import MemoryLayer
 
 
@@ -35,8 +35,6 @@ def stock(model: Any, prefilled: Any, ids: list[int]) -> Timed:
 def preallocated(model: Any, prefilled: Any, ids: list[int]) -> Timed:
     cache = StaticCache(config=model.config, max_cache_len=len(ids))
     for index, layer in enumerate(prefilled.layers):
-        if layer.is_sliding:
-            raise ValueError("this benchmark cannot preallocate a model with sliding-window layers")
         cache.update(layer.keys, layer.values, index)
     return _generate(model, cache, ids)
 
@@ -51,7 +49,7 @@ def dense(model: Any, prefilled: Any, compiles: bool) -> dict[str, Decoder]:
     """FFD's own way through the model, with each form of dense attention in place of its kernel."""
 
     def decode(form: baselines.Form, ids: list[int]) -> Timed:
-        detach = hooks.attach(model, attention_by(form), compiles=compiles)
+        detach = hooks.attach(model, attention_by(form), steps=compiled.Steps(model, compiles))
         try:
             return _generate(model, with_room(prefilled), ids)
         finally:
@@ -63,6 +61,8 @@ def dense(model: Any, prefilled: Any, compiles: bool) -> dict[str, Decoder]:
 
 def attention_by(form: baselines.Form) -> Callable[[hooks.Call], torch.Tensor]:
     def attend(call: hooks.Call) -> torch.Tensor:
+        if call.mask is not None or call.sink_logits is not None:
+            return call.dense()
         q = call.q[:, :, 0] * (call.scale * call.q.shape[3] ** 0.5)
         return form(q.contiguous(), call.k, call.v)().reshape(q.shape).to(q.dtype)[:, None]
 
@@ -72,8 +72,9 @@ def attention_by(form: baselines.Form) -> Callable[[hooks.Call], torch.Tensor]:
 def with_room(prefilled: Any) -> Any:
     """A copy of the cache that a step does not copy again."""
     cache = deepcopy(prefilled)
-    for index in range(len(cache.layers)):
-        MemoryLayer.of(cache, index)
+    for index, layer in enumerate(cache.layers):
+        if not layer.is_sliding:
+            MemoryLayer.of(cache, index)
     return cache
 
 
@@ -84,8 +85,12 @@ def _generate(model: Any, cache: Any, ids: list[int]) -> Timed:
         stamps.append(time.perf_counter())
         return scores
 
-    start, logits = int(cache.get_seq_length()) + 1, list[torch.Tensor]()
-    prompt = torch.tensor([ids[:start]], device=model.device)
+    models.reset_rope(model)
+    start, logits = (
+        int(cache.get_seq_length(min(layout.of(model).attention))) + 1,
+        list[torch.Tensor](),
+    )
+    prompt = torch.tensor([ids[:start]], device=models.device(model))
     options = {"do_sample": False, "max_new_tokens": len(ids) - start, "eos_token_id": None}
     options |= {"repetition_penalty": 1.0, "disable_compile": True}
     options |= {models.cache_argument(model): cache, "attention_mask": torch.ones_like(prompt)}

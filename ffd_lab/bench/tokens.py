@@ -51,19 +51,20 @@ def generation(
         compile: Also time the compiled step: with FFD, with all blocks kept, and dense.
         gguf: The same model as a GGUF file, to time llama.cpp too. It needs llama-cpp-python.
     """
-    from ffd_lab.hf import compiled, models, prefills
+    from ffd_lab.hf import compiled, layout, models, prefills
 
     config = get(Config.centered() if config is None else config)
     if config.kernel_config is None:
         raise ValueError(f"{config.name} has no kernel, so its speed says nothing")
     check_choice("cast", cast, (None, "bfloat16", "float16", "float32"))
-    models.check_model(model)
+    found = layout.of(model := models.runnable(model))
     if check_choice("compile", compile, (False, True)):
         compiled.check(model)
     if gguf is not None:
         _check_gguf(Path(gguf))
-    models.check_window(model, check_integer("tokens", tokens, low=4))
+    check_integer("tokens", tokens, low=4)
     known = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2) - 1
+    models.check_window(model, tokens, known)
     ids = tokenizer(text, verbose=False)["input_ids"][:tokens]
     if len(ids) < tokens:
         raise ValueError(f"text has {len(ids):,} tokens, and tokens is {tokens:,}")
@@ -72,8 +73,16 @@ def generation(
         prefilled: Any = prefill and prefills.cache_of(model, ids, prefill, known, progress)
         if rest := ids[prefilled.get_seq_length() if prefill else 0 : known]:
             _, prefilled = models.feed(model, torch.tensor([rest]), prefilled)
-        last = torch.tensor([ids[known:-1]], device=model.device)
-        truth = model(last, **{models.cache_argument(model): deepcopy(prefilled)}).logits[0].cpu()
+        last, cache = torch.tensor([ids[known:-1]]), deepcopy(prefilled)
+        if found.takes_steps:
+            truth = models.feed_steps(model, last, cache)[0].cpu()
+        else:
+            truth = torch.cat([models.feed(model, x, cache)[0].cpu() for x in last.split(1, 1)])
+        del cache
+    if cast and found.keeps_state:
+        raise ValueError(
+            "cast does not apply to a model with a recurrent state: load it in that dtype"
+        )
     if cast:
         model, prefilled = _cast(model, prefilled, getattr(torch, cast))
     trial = ids[: known + 1 + _TRIAL_STEPS]
@@ -133,6 +142,7 @@ def _contenders(
     model: Any, prefilled: Any, config: Any, compile: bool, gguf: PathLike | None
 ) -> "dict[str, dict[str, Decoder]]":
     from ffd_lab.bench import decoders
+    from ffd_lab.hf import layout
 
     sparse = partial(decoders.sparse, model, prefilled)
     found: dict[str, dict[str, Decoder]] = {
@@ -140,6 +150,8 @@ def _contenders(
         "preallocated": {"": partial(decoders.preallocated, model, prefilled)},
         "ffd": {"": partial(sparse, config)},
     }
+    if not layout.of(model).is_plain:  # only keys and values can be moved into a static cache
+        del found["preallocated"]
     if compile:
         everything = partial(sparse, config.kernel_config, delta=np.inf, compile=True)
         found["compiled dense"] = decoders.dense(model, prefilled, compiles=True)
@@ -163,7 +175,7 @@ def _cast(model: Any, cache: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     model = deepcopy(model)
     for weight in model.parameters():  # `model.to` would round RoPE's frequencies too
         weight.data = weight.data.to(dtype)
-    for layer in cache.layers:
+    for layer in (x for x in cache.layers if getattr(x, "keys", None) is not None):
         layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
     return model, cache
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ffd_lab.config import Config
-from ffd_lab.hf import Run, enable, models
+from ffd_lab.hf import Run, enable, layout, models
 from ffd_lab.hf.rules import RuleAttention
 from ffd_lab.kernels.backends import missing_setting
 from ffd_lab.methods import Method
@@ -19,6 +19,7 @@ DENSE = "dense"
 
 def prefill(model: Any, prompt: Sequence[int], rules: Iterable[Method]) -> Any:
     """The cache of all but the last token, so that even the first new token is a decode step's."""
+    models.reset_rope(model)
     with ExitStack() as stack:
         for rule in [rule for rule in rules if rule.needs_history][:1]:
             stack.callback(enable(model, rule)._restore)  # as dense, and it notes the history
@@ -27,12 +28,12 @@ def prefill(model: Any, prompt: Sequence[int], rules: Iterable[Method]) -> Any:
 
 def attending(model: Any, rule: Method | None) -> Run:
     """Decode under a rule, or densely. On a CPU these dense steps are faster than stock ones."""
-    every_layer = range(model.config.get_text_config().num_hidden_layers)
+    models.reset_rope(model)
     if rule is None:
-        return enable(model, Config(), dense_layers=every_layer)
+        return enable(model, Config(), dense_layers=range(layout.of(model).count))
     if rule.kernel_config and not kernel_config(rule):  # NumPy is quicker than the reference
         rule.warn_if_other(models.describe(model)["model"])
-        return Run(model, RuleAttention(rule, every_layer, models.window(model.config)))
+        return Run(model, RuleAttention(rule, layout.sparse_layers(model)))
     return enable(model, rule)
 
 

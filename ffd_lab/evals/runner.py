@@ -17,7 +17,7 @@ from ffd_lab.evals.prompts import Prompts
 from ffd_lab.evals.samples import Sample
 from ffd_lab.evals.settings import expand
 from ffd_lab.evals.sharing import borrowed, sharing
-from ffd_lab.hf import models
+from ffd_lab.hf import layout, models
 from ffd_lab.methods import Method
 
 _STEPS_AT_ONCE = 64  # of a text that is followed: the weights are then read once for all of them
@@ -71,10 +71,11 @@ def run(
 def _describe(shared: Any, samples: Sequence[Sample]) -> dict[str, Any]:
     """What the results say of the model, once it is known to have room for every sample."""
     with borrowed(shared) as model:
+        layout.of(model)  # refuses a model before any file is begun
         for sample in samples:
             answer = max(len(sample.continuation), sample.max_new_tokens)
             try:
-                models.check_window(model, len(sample.prompt) + answer)
+                models.check_window(model, len(sample.prompt) + answer, len(sample.prompt) - 1)
             except ValueError as error:
                 raise ValueError(f"{_name(sample)}, with its answer: {error}") from None
         return models.identify(model)
@@ -93,7 +94,7 @@ def _rows(
 ) -> list[dict[str, Any]]:
     prompts.read(model, sample)
     remembers = any(rule.needs_history or rule.stateful for rule in settings.values())
-    at_once = 1 if remembers or not models.can_feed_steps(model) else _STEPS_AT_ONCE
+    at_once = 1 if remembers or not layout.of(model).takes_steps else _STEPS_AT_ONCE
     rows, dense = [], None
     for name, rule in {DENSE: None, **settings}.items():
         with prompts.cache(rule) as cache, attending(model, rule) as run:

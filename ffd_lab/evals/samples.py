@@ -49,7 +49,7 @@ def encode(tokenizer: Any, question: str, answer_start: str, chat: bool) -> list
     if not (chat and getattr(tokenizer, "chat_template", None)):
         joint = "\n" if answer_start and not answer_start[0].isspace() else ""
         return tokenizer(question + joint + answer_start, verbose=False)["input_ids"]
-    return chat_ids(tokenizer, question, answer_start)
+    return chat_ids(tokenizer, question, answer_start, direct=True)
 
 
 def fill(prompt: Callable[[int], list[int]], room: int, what: str) -> int:

@@ -35,8 +35,7 @@ def sharing(model: Any, client: Any) -> Iterator[Any]:
     if loads and client is not None:
         yield _Loader(uuid4().hex, model)
         return
-    model = model() if loads else model
-    models.check_model(model)
+    model = models.runnable(model() if loads else model)
     if client is None:
         yield model
         return
@@ -58,5 +57,4 @@ def borrowed(shared: Any) -> Iterator[Any]:
             shared = _latest[shared.key]
         elif isinstance(shared, _Copy):
             shared = shared.model
-        models.check_model(shared)
-        yield shared
+        yield models.runnable(shared)

@@ -31,7 +31,7 @@ class SideBySide:
     @torch.inference_mode()
     def compare(self, settings: Mapping[str, Method], tokens: int) -> pd.DataFrame:
         """A row for each setting and step, with the token and its probability."""
-        models.check_window(self.model, len(self._ids) + tokens)
+        models.check_window(self.model, len(self._ids) + tokens, len(self._ids) - 1)
         history = any(rule.needs_history for rule in settings.values())
         if history not in self._prefilled:
             self._prefilled[history] = prefill(self.model, self._ids, settings.values())

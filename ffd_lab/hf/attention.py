@@ -1,30 +1,34 @@
 """The attention of an enabled model: a prompt's tokens are dense, and each other takes a step."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+)
 
 from ffd_lab import _arrays
 from ffd_lab.hf.hooks import Call
 from ffd_lab.hf.layer import NewTokens
-from ffd_lab.hf.memory import MemoryLayer
+from ffd_lab.hf.memory import MemoryLayer, MixedMemoryLayer
 from ffd_lab.hf.usage import Usage
 
-_WHOLE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, MemoryLayer)
+WHOLE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionAndFullAttentionLayer}
+WHOLE_LAYERS |= {MemoryLayer, MixedMemoryLayer}
 
 
 class SparseAttention(ABC):
-    """`layers` are sparse, and `longest` is the most tokens that the model takes."""
+    """Only `layers` are sparse."""
 
     least_tokens = 1  # before anything can be skipped
     needs_history = False
 
-    def __init__(self, layers: Collection[int], longest: float) -> None:
-        self.layers, self.longest, self.usage = layers, longest, Usage()
+    def __init__(self, layers: Collection[int]) -> None:
+        self.layers, self.usage = layers, Usage()
 
     def __call__(self, call: Call) -> torch.Tensor:
         q, count, packed = call.q, call.q.shape[2], isinstance(call.k, NewTokens)
@@ -33,7 +37,7 @@ class SparseAttention(ABC):
         is_step = past and count in (1, call.predicting)
         prompt = 0 if is_step else max(1, count - max(1, call.predicting) + 1)
         applies = call.layer in self.layers and (prompt < count or self.needs_history)
-        if not (packed or (applies and self._sees_whole_cache(call))):
+        if not (packed or (applies and _has_cache(call))):
             return call.dense()
         if prompt < count and q.requires_grad:
             raise ValueError("no gradient flows through a sparse step: use torch.no_grad()")
@@ -55,21 +59,14 @@ class SparseAttention(ABC):
         that the prompt sees, and a function from a token's index to its output [B, Hq, D].
         """
 
-    def _sees_whole_cache(self, call: Call) -> bool:
-        """Sliding-window layers stay stock, unless the model can never outgrow their window."""
-        if call.cache is None or call.layer >= len(call.cache.layers):
-            return False
-        layer = call.cache.layers[call.layer]
-        window = call.options.get("sliding_window") or getattr(layer, "sliding_window", None)
-        if (window or math.inf) < self.longest or type(layer) not in _WHOLE_LAYERS:
-            return False
-        for given, kept in ((call.k, layer.keys), (call.v, layer.values)):
-            if kept is None or (given.data_ptr(), given.shape) != (kept.data_ptr(), kept.shape):
-                raise ValueError(
-                    f"layer {call.layer} changes its keys or values between the cache and "
-                    "attention, which is not supported"
-                )
-        return True
+
+def _has_cache(call: Call) -> bool:
+    if call.cache is None:
+        return False
+    if type(layer := call.cache.layers[call.layer]) not in WHOLE_LAYERS:
+        raise ValueError(f"FFD cannot take the place of a {type(layer).__name__} in the cache")
+    # A window as long as the model's own is outgrown only by a text that is too long for it.
+    return layer.keys.shape == call.k.shape
 
 
 def _real_tokens(mask: Any, batch: int) -> torch.Tensor | None:

@@ -18,9 +18,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ffd_lab.hf import models
+from ffd_lab.hf import layout, models
+from ffd_lab.hf.hooks import Unstored
 
 _OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have just checked the same
 _compiled: WeakKeyDictionary[Any, Callable[..., Any]] = WeakKeyDictionary()
@@ -48,16 +49,6 @@ _library.impl("attend", _attend, "CompositeExplicitAutograd")
 @torch.library.register_fake("ffd_lab::attend", lib=_library)
 def _output_of(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
     return q.new_empty(q.shape[0], 1, q.shape[1], v.shape[3])
-
-
-class Unstored:
-    """A step's own keys and values [B, Hkv, 1, D], on their way to the operator."""
-
-    def __init__(self, k: Tensor, v: Tensor) -> None:
-        self._k, self._v = k, v
-
-    def attend(self, q: Tensor, layer: int) -> Tensor:
-        return torch.ops.ffd_lab.attend(q, self._k, self._v, layer)
 
 
 class _EmptyLayer(DynamicLayer):
@@ -105,7 +96,7 @@ class Steps:
     """The decode steps of one model. Without `compiles`, the caller's own compiler traces them."""
 
     def __init__(self, model: Any, compiles: bool) -> None:
-        self.decoder = model.get_decoder()
+        self.decoder, self.compiles = models.uncompiled(model.get_decoder()), compiles
         self._forward, self._name = self.decoder.forward, models.cache_argument(self.decoder)
         self._parameters = list(inspect.signature(self._forward).parameters)
         self._obstacle, self._step = obstacle(model), _traced
@@ -137,6 +128,16 @@ class Steps:
                 given[name] = x.clone(memory_format=torch.contiguous_format)
         return torch.full((), past, device=tokens.device), given, len(cache.layers)
 
+    @staticmethod
+    def stored(cache: Any, layer: int, k: Tensor, v: Tensor, mask: Any, window: int | None) -> Any:
+        """Store a step's token, and give the keys, values and mask that it attends to."""
+        k, v = cache.layers[layer].update(k, v)
+        if isinstance(k, Tensor):
+            if window and k.shape[2] > window:
+                k, v = k[:, :, -window:], v[:, :, -window:]
+            mask = None if mask is None else mask[..., -k.shape[2] :]
+        return k, v, mask
+
     def run(self, length: Tensor, options: dict[str, Any], layers: int) -> Any:
         return self._end(self._step(self._forward, self._name, layers, length, options))
 
@@ -147,25 +148,17 @@ class Steps:
         return type(output)(**output, **{self._name: cache})
 
 
-def stored(cache: Any, layer: int, k: Tensor, v: Tensor, mask: Any, window: int | None) -> Any:
-    """Store a step's token, and give the keys, values and mask that it attends to."""
-    k, v = cache.layers[layer].update(k, v)
-    if isinstance(k, Tensor):
-        if window and k.shape[2] > window:
-            k, v = k[:, :, -window:], v[:, :, -window:]
-        mask = None if mask is None else mask[..., -k.shape[2] :]
-    return k, v, mask
-
-
 def obstacle(model: Any) -> str | None:
     """Why one graph cannot serve all steps of this model."""
     if models.rope_follows_length(model):
         return "dynamic RoPE and LongRoPE depend on the length of the text"
     if getattr(model.config.get_text_config(), "attention_chunk_size", None):
         return "it has chunked attention"
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    if not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    found = layout.of(model)
+    if found.keeps_state or not found.kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
         return "some of its layers keep a state of their own"
+    if not found.is_regular:
+        return "some of its layers share their weights or their keys, or have no attention"
     return None
 
 

@@ -1,16 +1,16 @@
 """Switch a loaded model to FFD, and back."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
+from uuid import uuid4
 from weakref import WeakSet
 
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import Cache, DynamicCache
 
 from ffd_lab import methods
-from ffd_lab._checks import check_choice, check_deltas, check_integer, check_integers
+from ffd_lab._checks import check_choice, check_deltas, check_integer, check_integers, warn
 from ffd_lab.config import Config
-from ffd_lab.hf import hooks, models, usage
+from ffd_lab.hf import compiled, hooks, layout, models, usage
 from ffd_lab.hf.attention import SparseAttention
 from ffd_lab.hf.graph import GraphStep
 from ffd_lab.hf.kernels import KernelAttention
@@ -23,6 +23,10 @@ from ffd_lab.reference.reads import Reads, total
 if TYPE_CHECKING:
     import pandas as pd
 
+_SCORING = (
+    "scoring a whole text in one pass, as log-likelihood tasks do, is a prefill, and FFD changes "
+    "only decode steps. Use generate(), or ffd.evals.fidelity"
+)
 _enabled: WeakSet[Any] = WeakSet()
 
 
@@ -38,6 +42,7 @@ def enable(
     """Make a causal Hugging Face model decode with FFD, until the `with` block or `disable()`.
 
     Args:
+        model: It may be wrapped by PEFT or `torch.compile`.
         config: A `Config` or a calibration, which run in the kernels. Or any other rule that
             `methods.get` takes, which runs slowly in NumPy.
         dense_layers: Layers that keep stock attention. Sliding-window layers always do.
@@ -46,73 +51,69 @@ def enable(
         backend: As for `KVCache`.
         compile: Whether decode steps go through `torch.compile`, which needs a C++ compiler.
     """
-    models.check_model(model)
-    method, compile = methods.get(config), check_choice("compile", compile, (False, True))
-    if model in _enabled:
+    inner, method = models.unwrapped(model), methods.get(config)
+    compile = check_choice("compile", compile, (False, True))
+    if inner in _enabled:
         raise ValueError("FFD is already enabled on this model: disable that run first")
-    sizes = model.config.get_text_config()
-    if getattr(sizes, "attn_logit_softcapping", None):
-        raise ValueError(
-            "this model uses soft-capped scores (attn_logit_softcapping), which is not supported"
-        )
-    if getattr(sizes, "num_kv_shared_layers", None):
-        raise ValueError("this model has layers that share keys and values, which is not supported")
-    longest = models.window(sizes)
-    count, heads = sizes.num_hidden_layers, sizes.num_attention_heads
-    sparse = set(range(count))
+    found = layout.of(inner)
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
-        sparse -= set(check_integers("dense_layers", dense_layers, 0, count - 1))
+        dense_layers = check_integers("dense_layers", dense_layers, 0, found.count - 1)
+    sparse = layout.sparse_layers(inner, dense_layers)
     if isinstance(method, Calibration):
         if delta is not None:
             raise ValueError("a calibration has its own δ: leave delta out, or change its shift")
-        sparse = _calibrated_layers(method, model, sparse)
-        delta = {layer: method.deltas(layer, heads) for layer in sparse}
+        _check_calibration(method, inner, sparse)
+        delta = {layer: method.deltas(layer, found.attention[layer].heads) for layer in sparse}
     if (settings := method.kernel_config) is None:
         if delta is not None or backend != "auto":
             raise ValueError(f"delta and backend apply to FFD's kernels, and not to {method.name}")
-        return Run(model, RuleAttention(method, sparse, longest), compile)
-    deltas = _deltas(settings.delta if delta is None else delta, settings, count, heads)
-    attention = KernelAttention(settings, backend, {i: deltas[i] for i in sparse}, longest)
-    return Run(model, attention, compile)
+        return Run(model, RuleAttention(method, sparse), compile)
+    deltas = _deltas(settings.delta if delta is None else delta, settings, found)
+    return Run(model, KernelAttention(settings, backend, {i: deltas[i] for i in sparse}), compile)
 
 
-def _calibrated_layers(calibration: Calibration, model: Any, sparse: set[int]) -> set[int]:
-    """Those of `sparse` that have a δ. Only sliding-window layers may lack one."""
-    sizes, name = model.config.get_text_config(), models.describe(model)["model"]
-    if max(calibration.delta) >= sizes.num_hidden_layers:
+def _check_calibration(calibration: Calibration, model: Any, sparse: set[int]) -> None:
+    if max(calibration.delta) >= (count := layout.of(model).count):
         raise ValueError(
             f"the calibration is for another model: it has a layer {max(calibration.delta)}, and "
-            f"this has {sizes.num_hidden_layers} layers"
+            f"this has {count} layers"
         )
-    kinds = getattr(sizes, "layer_types", None) or ["full_attention"] * sizes.num_hidden_layers
-    if lacking := [i for i in sorted(sparse - set(calibration.delta)) if "full" in kinds[i]]:
+    if lacking := sorted(sparse - set(calibration.delta)):
         raise ValueError(
             f"the calibration has no δ for layers {lacking}: name them in dense_layers"
         )
-    calibration.warn_if_other(name)
-    return sparse & set(calibration.delta)
+    calibration.warn_if_other(models.describe(model)["model"])
 
 
 class Run:
     """The handle that `enable` returns. Its figures cover the layers that decoded sparsely."""
 
     def __init__(self, model: Any, attention: SparseAttention, compile: bool = False) -> None:
-        self._model, self._attention, self._graphed = model, attention, False
-        self._detach: Callable[[], None] | None = hooks.attach(
-            model, attention, self._cache_for, compile
-        )
-        _enabled.add(model)
+        self._model = inner = models.unwrapped(model)
+        self._attention, self._graphed = attention, False
+        self._scored: set[str] = set()  # passes over a text that no step has followed
+        steps = compiled.Steps(inner, compile)
+        self._undo = [hooks.attach(inner, attention, self._cache_for, steps, self._note_pass)]
+        if inner is not model:  # PEFT goes past the inner model's hooks
+            self._undo.append(
+                model.register_forward_pre_hook(hooks.note_logits, with_kwargs=True).remove
+            )
+        _enabled.add(inner)
 
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
-        expected = self._attention.layers and not self._graphed
-        if self._restore() and expected and self.reads.tokens == self.reads.in_tail:
-            warnings.warn(
+        if not self._restore() or not (self._attention.layers or self._has_only_windows()):
+            return
+        if not self._graphed and self.reads.tokens == self.reads.in_tail:
+            warn(
                 "FFD was enabled, but no sparse step ran. That takes a cache (use_cache=True), a "
                 f"second new token, {self._attention.least_tokens} tokens of context, and a "
-                "layer that is neither dense nor a sliding window",
-                stacklevel=2,
+                "layer that is neither dense nor a sliding window"
+                + f". Also, {_SCORING}"
+                * bool(self._scored)
             )
+        elif self._scored:
+            warn(f"{len(self._scored)} of this run's forward passes stayed dense: {_SCORING}")
 
     def cuda_graph(self, cache: Any, tokens: int) -> GraphStep:
         """The model's whole decode step as a CUDA graph, with room for `tokens` more steps."""
@@ -168,27 +169,42 @@ class Run:
 
     def _restore(self) -> bool:
         """Whether there was anything to restore."""
-        detach, self._detach = self._detach, None
-        if detach:
-            detach()
+        undo, self._undo = self._undo, []
+        for step in undo:
+            step()
             _enabled.discard(self._model)
-        return detach is not None
+        return bool(undo)
+
+    def _has_only_windows(self) -> bool:
+        return not layout.of(self._model).seeing(models.window(self._model.config))
+
+    def _note_pass(self, output: Any, predicting: int) -> None:
+        """A pass that gives every token's logits scores a text, unless its cache comes back."""
+        if not predicting and output[0].shape[1] > 1:
+            self._scored.add(mark := uuid4().hex)
+            for x in output.values() if isinstance(output, Mapping) else output:
+                if isinstance(x, Cache):
+                    x._ffd_lab_pass = mark
 
     def _cache_for(self, decoder: Any, cache: Any, options: dict[str, Any]) -> Any:
+        self._scored.discard(getattr(cache, "_ffd_lab_pass", ""))
+        usual = DynamicCache, layout.of(self._model).cache_type
         if (
             cache is None
             and self._attention.needs_history
             and options.get("use_cache") is not False
         ):
             # The model would make its own, out of sight, and the history has to go into it.
-            cache = options[models.cache_argument(decoder)] = DynamicCache(config=decoder.config)
-        if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
-            kind = "an offloaded cache" if type(cache) is DynamicCache else type(cache).__name__
+            cache = DynamicCache(config=decoder.config) if usual[1] is DynamicCache else usual[1]()
+            options[models.cache_argument(decoder)] = cache
+        if cache is not None and (type(cache) not in usual or cache.offloading):
+            kind = "an offloaded cache" if type(cache) in usual else type(cache).__name__
             raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")
         return cache
 
 
-def _deltas(delta: Any, config: Config, layers: int, heads: int) -> dict[int, Delta]:
+def _deltas(delta: Any, config: Config, found: layout.Layout) -> dict[int, Delta]:
+    layers = found.count
     given = delta.tolist() if hasattr(delta, "tolist") else delta
     if isinstance(given, list | tuple):
         if len(given) != layers:
@@ -201,6 +217,6 @@ def _deltas(delta: Any, config: Config, layers: int, heads: int) -> dict[int, De
     for layer in given:
         check_integer("a layer in delta", layer, 0, layers - 1)
     return {
-        i: check_deltas(given.get(i, config.delta), heads, f"delta of layer {i}")
-        for i in range(layers)
+        i: check_deltas(given.get(i, config.delta), layer.heads, f"delta of layer {i}")
+        for i, layer in found.attention.items()
     }

@@ -6,7 +6,11 @@ _ROWS = 64  # queries at a time, so that their weights stay small
 
 
 def received(
-    q: torch.Tensor, k: torch.Tensor, scale: float, real: torch.Tensor | None = None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    scale: float,
+    real: torch.Tensor | None = None,
+    sink_logits: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Causal attention weights, summed over queries and over each group: float32 [Hkv, T].
 
@@ -25,5 +29,8 @@ def received(
         scores[..., first:].masked_fill_(own > own[:, None], -torch.inf)
         if real is not None:
             scores = scores.masked_fill_(~real[:stop], -torch.inf)[:, :, real[first:stop]]
-        total[:, :stop] += scores.softmax(dim=-1).sum(dim=(1, 2))
+        if sink_logits is not None:
+            sinks = sink_logits.detach().float().view(kv_heads, -1, 1, 1)
+            scores = torch.cat([scores, sinks.expand(-1, -1, scores.shape[2], 1)], dim=-1)
+        total[:, :stop] += scores.softmax(dim=-1)[..., :stop].sum(dim=(1, 2))
     return total

@@ -4,17 +4,23 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial, wraps
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
+from torch.nn.functional import pad
 from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
-from ffd_lab.hf import compiled, models
+from ffd_lab.hf import models
+
+if TYPE_CHECKING:
+    from ffd_lab.hf.compiled import Steps
 
 _NAME = "ffd_lab"
+_ALIGNED = 8  # channels, for SDPA's fast kernels
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
@@ -22,8 +28,9 @@ class Call(NamedTuple):
     """One layer's attention in one forward pass. Its output is [B, n, Hq, D]."""
 
     cache: Any
-    predicting: int  # the number of tokens whose logits the model was asked for
+    predicting: int  # the number of tokens whose logits the model was asked for, or 0 for all
     notes: dict[Any, Any]  # shared by the layers of this pass
+    layer: Any
     module: Any
     q: torch.Tensor  # [B, Hq, n, D]
     k: Any  # [B, Hkv, T, D], or what a packed layer gives in their place
@@ -33,13 +40,15 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
     @property
-    def layer(self) -> Any:
-        return getattr(self.module, "layer_idx", None)
+    def sink_logits(self) -> torch.Tensor | None:
+        return self.options.get("s_aux")
 
     def dense(self) -> torch.Tensor:
         """transformers' SDPA, but on a CPU in forms that do not copy a KV head for each query."""
         *_, module, q, k, v, mask, scale, options = self
         batch, heads, count, dim = q.shape
+        if self.sink_logits is not None:
+            return self._with_sink_token(self.sink_logits).dense()[:, -count:, :, : v.shape[3]]
         if q.is_cuda or (mask is None and count > 1):
             return sdpa_attention_forward(module, q, k, v, mask, scaling=scale, **options)[0]
         if mask is not None:
@@ -49,25 +58,50 @@ class Call(NamedTuple):
         output = _sdpa(rows, k, v, scale=scale)
         return output.reshape(batch, 1, heads, -1)
 
+    def _with_sink_token(self, logits: torch.Tensor) -> "Call":
+        """SDPA takes no sink logits. So a further channel gives them to a token with no value."""
+        dim, room = self.q.shape[3], (0, _ALIGNED, 1, 0)
+        # Without a mask, the first query sees only the first key, so that needs one of its own.
+        q = pad(self.q, (0, _ALIGNED, int(self.mask is None and self.q.shape[2] > 1), 0))
+        k, v, mask = pad(self.k, room), pad(self.v, room), self.mask
+        q[..., dim], k[:, :, 0, dim] = logits[:, None] / self.scale, 1
+        if mask is not None:
+            mask = pad(mask[..., : self.k.shape[2]], (1, 0), value=int(mask.dtype == torch.bool))
+        return self._replace(q=q, k=k, v=v, mask=mask, options=self.options | {"s_aux": None})
+
+
+class Unstored:
+    """In a compiled step, its own keys and values [B, Hkv, 1, D] on their way to our operator."""
+
+    def __init__(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        self.k, self.v = k, v
+
 
 # transformers does not give the attention function the cache, so the model's forward binds it.
 _bound: ContextVar[Any] = ContextVar("bound", default=None)
-_predicting: ContextVar[int] = ContextVar("predicting", default=1)
+_predicting: ContextVar[int] = ContextVar("predicting", default=0)
+# For attention modules that serve several layers or do not know their own: the layers, in turn.
+numbers: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 def _attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
-    if isinstance(key, compiled.Unstored):
-        return key.attend(query, module.layer_idx), None
-    if (bound := _bound.get()) is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    scale = options.pop("scaling", None) or query.shape[3] ** -0.5
+    if isinstance(key, Unstored):
+        return torch.ops.ffd_lab.attend(query, key.k, key.v, module.layer_idx), None
+    return _attend(module, query, key, value, attention_mask, options), None
+
+
+@torch.compiler.disable
+def _attend(module: Any, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
+    scale = options.pop("scaling", None) or q.shape[3] ** -0.5
     models.check_softmax_attention(module, options)
-    attend, *context = bound
-    return attend(
-        Call._make([*context, module, query, key, value, attention_mask, scale, options])
-    ), None
+    attend, cache, predicting, notes = _bound.get() or (Call.dense, None, 0, {})
+    layer = getattr(module, "layer_idx", None)
+    if turns := numbers.get(module):
+        notes[module] = notes.get(module, -1) + 1
+        layer = turns[notes[module] % len(turns)]
+    return attend(Call(cache, predicting, notes, layer, module, q, k, v, mask, scale, options))
 
 
 transformers.AttentionInterface.register(_NAME, _attention)
@@ -78,21 +112,18 @@ def attach(
     model: Any,
     attend: Callable[[Call], torch.Tensor],
     prepare: Callable[..., Any] | None = None,
-    compiles: bool = False,
+    steps: "Steps | None" = None,
+    finish: Callable[[Any, int], None] | None = None,
 ) -> Callable[[], None]:
-    """Send the model's attention to `attend`. Returns the function that restores the model.
+    """Send the attention of the model's text side to `attend`. Returns what restores the model.
 
     `prepare(decoder, cache, options)` is called before each forward pass, and gives the cache.
-    With `compiles`, decode steps go through `torch.compile`.
+    `finish(output, predicting)` is called after it. `steps` takes those that are compiled.
     """
-    steps = compiled.Steps(model, compiles)
-    original = {"": model.config._attn_implementation} | {
-        name: getattr(model.config, name)._attn_implementation
-        for name in model.config.sub_configs
-        if getattr(model.config, name, None) is not None
-    }
-    model.set_attn_implementation(_NAME)
-    decoders = {model.base_model, model.get_decoder()}  # models differ in which they call
+    text = model.config.get_text_config()
+    configs = [x.config for x in model.modules() if type(getattr(x, "config", None)) is type(text)]
+    original = [(x, x._attn_implementation) for x in (model.config, text, *configs)]
+    decoders = {models.uncompiled(x) for x in (model.base_model, model.get_decoder())}
     forwards = {decoder: decoder.forward for decoder in decoders}
     replaced = {decoder: vars(decoder).get("forward") for decoder in decoders}
     seen: dict[Any, tuple] = {}  # each layer's module, scale and options, for compiled steps
@@ -109,29 +140,34 @@ def attach(
     def ordinary(module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
         if module not in decoders:  # a deep copy of the model comes here too, and stays dense
             return type(module).forward(module, *arguments, **options)
-        _bound.set((noting, cache_in(module, arguments, options), _predicting.get(), {}))
+        predicting = _predicting.get()
+        outer = _bound.set((noting, cache_in(module, arguments, options), predicting, {}))
         try:
-            return forwards[module](*arguments, **options)
+            output = forwards[module](*arguments, **options)
         finally:
-            _bound.set(None)
-            _predicting.set(1)
+            _bound.reset(outer)  # one decoder may call the other
+            _predicting.set(0)
+        if finish and _bound.get() is None:
+            finish(output, predicting)
+        return output
 
     @torch.compiler.disable
     def begin_step(module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
-        if module is not steps.decoder or not seen or _predicting.get() > 1:
+        if not steps or module is not steps.decoder or not seen or _predicting.get() > 1:
             return None
         cache, notes = cache_in(module, arguments, options), dict[Any, Any]()
 
         def attend_layer(layer: int, q: torch.Tensor, k: Any, v: Any, mask: Any) -> torch.Tensor:
             part, scale, more = seen[layer]
-            k, v, mask = compiled.stored(cache, layer, k, v, mask, more.get("sliding_window"))
-            return attend(Call(cache, 1, notes, part, q, k, v, mask, scale, more))
+            k, v, mask = steps.stored(cache, layer, k, v, mask, more.get("sliding_window"))
+            return attend(Call(cache, 1, notes, layer, part, q, k, v, mask, scale, more))
 
+        _predicting.set(0)
         return steps.begin(cache, arguments, options, attend_layer)
 
     def forward(module: Any, *arguments: Any, **options: Any) -> Any:
         # The user's own torch.compile traces this too, and finds the same step inside.
-        if compiles or torch.compiler.is_compiling():
+        if steps and (steps.compiles or torch.compiler.is_compiling()):
             inputs = begin_step(module, arguments, options)
             if inputs is not None:
                 return steps.run(*inputs)
@@ -142,15 +178,18 @@ def attach(
         for decoder, own in replaced.items():
             vars(decoder).pop("forward", None)
             vars(decoder).update({"forward": own} if own else {})
-        model.set_attn_implementation(original if len(original) > 1 else original[""])
+        for config, name in original:
+            config._attn_implementation_internal = name
 
-    hook = model.register_forward_pre_hook(_note_logits, with_kwargs=True)
+    for config, _ in original:  # `set_attn_implementation` would switch a vision tower too
+        config._attn_implementation_internal = _NAME
+    hook = model.register_forward_pre_hook(note_logits, with_kwargs=True)
     for decoder in decoders:
         decoder.forward = MethodType(wraps(type(decoder).forward)(partial(forward)), decoder)
     return detach
 
 
 @torch.compiler.disable
-def _note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:
+def note_logits(model: Any, arguments: tuple, options: dict[str, Any]) -> None:
     count = options.get("logits_to_keep")
-    _predicting.set(count if isinstance(count, int) else 1)
+    _predicting.set(count if isinstance(count, int) else 0)

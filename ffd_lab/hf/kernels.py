@@ -9,17 +9,16 @@ from ffd_lab import _arrays
 from ffd_lab.config import Config, settings_of
 from ffd_lab.hf.attention import SparseAttention
 from ffd_lab.hf.hooks import Call
-from ffd_lab.hf.layer import NewTokens, PackedLayer
+from ffd_lab.hf.layer import MixedPackedLayer, NewTokens, PackedLayer
+from ffd_lab.hf.mixed import is_mixed
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.decode import decode
 from ffd_lab.kernels.store import Delta
 
 
 class KernelAttention(SparseAttention):
-    def __init__(
-        self, config: Config, backend: str, deltas: Mapping[int, Delta], longest: float
-    ) -> None:
-        super().__init__(deltas, longest)
+    def __init__(self, config: Config, backend: str, deltas: Mapping[int, Delta]) -> None:
+        super().__init__(deltas)
         KVCache(config, backend)  # checks both
         self.config, self.backend, self.deltas = config, backend, deltas
         self.least_tokens = config.page_size
@@ -57,7 +56,13 @@ class KernelAttention(SparseAttention):
             layer, k, v = call.k.take()
             self._check_layer(call, layer, real)
         else:
-            layer, k, v = PackedLayer(KVCache(self.config, self.backend)), call.k, call.v
+            stock, empty, k, v = (
+                call.cache.layers[call.layer],
+                KVCache(self.config, self.backend),
+                call.k,
+                call.v,
+            )
+            layer = MixedPackedLayer(stock, empty) if is_mixed(stock) else PackedLayer(empty)
         first_step = k.shape[2] - call.q.shape[2] + prompt
         seen = k_before, v_before = [k[:, :, :first_step], v[:, :, :first_step]]
         if prompt and layer.positions:
@@ -71,7 +76,8 @@ class KernelAttention(SparseAttention):
 
     def _decode(self, call: Call, layer: PackedLayer, q: torch.Tensor) -> torch.Tensor:
         cache, number = layer.cache, call.layer
-        result = decode(q, cache, delta=self.deltas[number], scale=call.scale)
+        delta = self.deltas[number]
+        result = decode(q, cache, delta=delta, scale=call.scale, sink_logits=call.sink_logits)
         if not _arrays.in_graph_capture(q):
             self.usage.add(number, max(cache.lengths), cache.nbytes, result._reads)
         return result.output

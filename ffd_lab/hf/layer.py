@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from ffd_lab import _arrays
+from ffd_lab.hf.mixed import WithState
 from ffd_lab.kernels.cache import KVCache
 
 
@@ -114,7 +115,7 @@ class PackedLayer(CacheLayerMixin):
         self.batch_select_indices(torch.arange(len(self.cache.lengths)).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        self.__init__(KVCache(self.cache.config, self.cache.backend))  # type: ignore[misc]
+        PackedLayer.__init__(self, KVCache(self.cache.config, self.cache.backend))
 
     def get_seq_length(self) -> int:
         return self.positions
@@ -127,6 +128,10 @@ class PackedLayer(CacheLayerMixin):
 
     def lazy_initialization(self, k: Any, v: Any) -> None:
         """The packed cache takes its shape from its first tokens."""
+
+
+class MixedPackedLayer(WithState, PackedLayer):
+    _keys = PackedLayer
 
 
 class NewTokens:

@@ -8,6 +8,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from ffd_lab._checks import memory_is_short
+from ffd_lab.hf.mixed import WithState, is_mixed
 from ffd_lab.methods import Method
 from ffd_lab.methods.rows import Rows
 
@@ -68,7 +69,7 @@ class MemoryLayer(DynamicLayer):
     @classmethod
     def of(cls, cache: Any, index: int) -> Self:
         if not isinstance(stock := cache.layers[index], cls):
-            cache.layers[index] = cls()
+            cache.layers[index] = MixedMemoryLayer(stock) if is_mixed(stock) else cls()
             cache.layers[index].update(stock.keys, stock.values)
         return cache.layers[index]
 
@@ -160,3 +161,7 @@ class MemoryLayer(DynamicLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self.keys)).repeat_interleave(repeats))
+
+
+class MixedMemoryLayer(WithState, MemoryLayer):
+    _keys = MemoryLayer

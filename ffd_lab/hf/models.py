@@ -22,17 +22,32 @@ _HARMLESS = {
     "output_router_logits",
     "position_ids",
     "return_dict",
+    "s_aux",  # sink logits, which every way to attend here takes
     "sliding_window",  # it is in the mask too, and callers deal with such layers
     "use_cache",
 }
-_KNOWN = {"softcap": "soft-capped scores", "s_aux": "sink logits", "dropout": "dropout"}
+_KNOWN = {"softcap": "soft-capped scores", "dropout": "dropout"}
+
+
+class Unsupported(ValueError):
+    """Something that a model does rules out FFD."""
 
 
 def load(name: str, revision: str | None = None, dtype: str | None = None) -> tuple[Any, Any]:
     """A causal model and its tokenizer from the hub or a folder. No remote code is run."""
     cuda = torch.cuda.is_available()
     dtype = dtype or ("auto" if cuda else "float32")
-    model = _from_pretrained(transformers.AutoModelForCausalLM, name, revision, dtype=dtype)
+    kind = None
+    with suppress(ValueError):  # the folder of an adapter has no config
+        kind = type(_from_pretrained(transformers.AutoConfig, name, revision))
+    auto = transformers.AutoModelForCausalLM
+    if (
+        kind
+        and kind not in auto._model_mapping
+        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        auto = transformers.AutoModelForImageTextToText
+    model = _from_pretrained(auto, name, revision, dtype=dtype)
     model.config._commit_hash = _commit(model, revision or "main")
     return model.to("cuda" if cuda else "cpu").eval(), load_tokenizer(name, revision)
 
@@ -44,8 +59,7 @@ def resolve(model: Any, tokenizer: Any, revision: str | None) -> tuple[Any, Any]
         tokenizer = own_tokenizer if tokenizer is None else tokenizer
     elif revision is not None:
         raise ValueError("revision applies only to a model that is given by name")
-    check_model(model)
-    return model, tokenizer
+    return runnable(model), tokenizer
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
@@ -58,7 +72,20 @@ def window_of(name: str, revision: str | None = None) -> float:
 
 
 def window(config: Any) -> float:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    """Scaled RoPE reaches further than the config's own figure, which some models leave as is."""
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    scaled = [
+        (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
+        for rope in _ropes(config, "yarn", "dynamic", "linear")
+    ]
+    return longest if (longest := max([stated, *scaled])) == math.inf else int(longest)
+
+
+def _ropes(config: Any, *kinds: str) -> list[dict[str, Any]]:
+    """The settings of RoPE that are of these kinds. Some models have one for each type of layer."""
+    given = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    each = [x for x in (given, *given.values()) if isinstance(x, dict)]
+    return [x for x in each if x.get("rope_type") in kinds]
 
 
 def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
@@ -70,29 +97,49 @@ def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any)
         raise ValueError(f"cannot load the model {name!r} from {where}: {cause}") from error
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
+def unwrapped(model: Any) -> Any:
+    """The transformers model itself, also from inside a wrapper of PEFT or torch.compile."""
+    parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+    found = next((x for x in parts if isinstance(x, transformers.PreTrainedModel)), None)
+    if found is None or not found.can_generate():
         raise ValueError(f"model must be a causal Hugging Face model, got {type(model).__name__}")
-    if model.config.is_encoder_decoder:
+    if found.config.is_encoder_decoder:
         raise ValueError(
-            f"{type(model).__name__} is an encoder-decoder, and FFD needs a causal model"
+            f"{type(found).__name__} is an encoder-decoder, and FFD needs a causal model"
         )
-    config = model.config.get_text_config()
-    if getattr(config, "kv_lora_rank", None):
-        raise ValueError(f"{type(model).__name__} uses latent attention, which is not supported")
-    if not getattr(model, "_supports_attention_backend", False):
-        raise ValueError(
-            f"{type(model).__name__} does not use transformers' attention interface, so its "
-            "attention cannot be reached"
-        )
+    return found
 
 
-def check_window(model: Any, tokens: int) -> None:
-    if tokens > (most := window(model.config)):
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def runnable(model: Any) -> Any:
+    """`unwrapped`, to be run without its wrapper. That is right for adapters in its layers."""
+    inner = unwrapped(model)
+    for adapter in getattr(model, "peft_config", {}).values():
+        switches = getattr(adapter, "alora_invocation_tokens", None) or adapter.peft_type == "XLORA"
+        if adapter.is_prompt_learning or switches:
+            raise Unsupported(
+                f"this adapter ({adapter.peft_type.value}) acts outside the model's layers, so "
+                "only enable takes it, with the wrapper's own generate()"
+            )
+    return inner
+
+
+def check_window(model: Any, tokens: int, prefilled: int | None = None) -> None:
+    """A text of `tokens` fits, of which the first pass reads `prefilled`, or all."""
+    if tokens > (most := window(model.config)) and not _ropes(model.config, "dynamic"):
         raise ValueError(
             f"{tokens:,} tokens are past the model's window of {most:,}: ask for fewer with "
             "tokens or max_tokens (--tokens, --max-tokens)"
         )
+    for rope in _ropes(model.config, "longrope") if prefilled is not None else ():
+        if prefilled <= (switch := rope["original_max_position_embeddings"]) < tokens:
+            raise ValueError(
+                f"LongRoPE changes all keys after {switch:,} tokens, and the steps here cross "
+                "that: make the text end before it, or the prompt longer than it"
+            )
 
 
 def check_softmax_attention(module: Any, options: dict[str, Any]) -> None:
@@ -106,13 +153,29 @@ def check_softmax_attention(module: Any, options: dict[str, Any]) -> None:
                 f"{_KNOWN[name]} ({name})" if name in _KNOWN else f"the unknown argument {name!r}"
             )
             advice = ": call model.eval()" if name == "dropout" else ""
-            raise ValueError(f"{type(module).__name__} uses {what}, which is not supported{advice}")
+            raise Unsupported(
+                f"{type(module).__name__} uses {what}, which is not supported{advice}"
+            )
 
 
 def rope_follows_length(model: Any) -> bool:
     """Whether RoPE's frequencies depend on the length of the sequence."""
-    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-    return "longrope" in rope or "dynamic" in rope
+    return bool(_ropes(model.config, "longrope", "dynamic"))
+
+
+def reset_rope(model: Any) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest text so far, until it reads a short one."""
+    if _ropes(model.config, "dynamic"):
+        with torch.no_grad():
+            feed(model, torch.tensor([[0]]), None)
+
+
+def device(model: Any) -> torch.device:
+    """Where token ids go. A model with offloaded weights moves them on by itself."""
+    is_offloaded = model.device.type == "meta" and any(
+        hasattr(x, "_hf_hook") for x in model.modules()
+    )
+    return torch.device("cpu") if is_offloaded else model.device
 
 
 def cache_argument(model: Any) -> str:
@@ -125,19 +188,14 @@ def feed(model: Any, ids: torch.Tensor, cache: Any, **more: Any) -> tuple[torch.
     name = cache_argument(model)
     only_last = "logits_to_keep" in inspect.signature(model.forward).parameters
     options = {name: cache} | ({"logits_to_keep": 1} if only_last else {})
-    output = model(input_ids=ids.to(model.device), use_cache=True, **options, **more)
-    return output.logits[:, -1], getattr(output, name)
+    output = model(input_ids=ids.to(device(model)), use_cache=True, **options, **more)
+    return output.logits[:, -1], getattr(output, name, None)
 
 
 def feed_steps(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     """Logits [B, n, vocabulary] from one pass, in which each of ids [B, n] is a decode step."""
     options = {cache_argument(model): cache, "logits_to_keep": ids.shape[1]}
-    return model(input_ids=ids.to(model.device), use_cache=True, **options).logits
-
-
-def can_feed_steps(model: Any) -> bool:
-    takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
-    return takes_count and not rope_follows_length(model)
+    return model(input_ids=ids.to(device(model)), use_cache=True, **options).logits
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -153,10 +211,9 @@ def describe(model: Any) -> dict[str, Any]:
 
 def identify(model: Any) -> dict[str, Any]:
     """`describe`, with what tells models of one name apart, such as two checkpoints in a folder."""
-    glimpses = [
-        p.detach().flatten()[:16].float().cpu() for p in model.parameters() if not p.is_meta
-    ]
-    return describe(model) | {"weights": crc32(torch.cat(glimpses).numpy().tobytes())}
+    at_hand = (p.detach() for p in model.parameters() if not p.is_meta)
+    glimpses = b"".join(p.flatten()[:16].float().cpu().numpy().tobytes() for p in at_hand)
+    return describe(model) | {"weights": crc32(glimpses)}
 
 
 def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:

@@ -11,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm.auto import tqdm
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 
 from ffd_lab._checks import warn
 from ffd_lab._files import PathLike, check_version, check_writable, replacing
-from ffd_lab.hf import hooks, models
+from ffd_lab.hf import hooks, layout, models
 
 VERSION = 1
 _KEY = "ffd_lab.prefill"
@@ -32,9 +32,9 @@ def cache_of(
     If there is no such file, the model reads all of `ids` and writes it. It is never changed.
     """
     count, path = len(ids) if count is None else count, Path(path)
-    cache = DynamicCache(config=model.config)
     if cause := obstacle(model):
         raise ValueError(f"this model can take no stored prefill: {cause}")
+    cache, layers = DynamicCache(config=model.config), layout.of(model).attention
     if is_new := not path.exists():
         _write(model, ids, check_writable(path), progress)
     if (stored := _stored_tokens(model, ids, path)) < count / 2:
@@ -47,7 +47,7 @@ def cache_of(
             k, v = (_tensor(file, header, f"layers.{layer}.{name}") for name in "kv")
             if again is not None:
                 _check_same(again.layers[layer], k, v, f"{path} was read by another model", layer)
-            cache.update(*(x[None, :, :count].to(model.device) for x in (k, v)), layer)
+            cache.update(*(x[None, :, :count].to(layers[layer].device) for x in (k, v)), layer)
     return cache
 
 
@@ -55,7 +55,7 @@ def obstacle(model: Any) -> str | None:
     """Why the cache of a text's beginning is not simply the beginning of the text's cache."""
     if models.rope_follows_length(model):
         return "its keys depend on the length of the text"
-    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
+    if not layout.of(model).is_plain:
         return "some of its layers do not attend to the whole text"
     return None
 
@@ -90,7 +90,7 @@ def _check_same(again: Any, k: torch.Tensor, v: torch.Tensor, what: str, layer: 
 
 
 def _read(model: Any, ids: Sequence[int], progress: bool = False) -> Any:
-    layers = model.config.get_text_config().num_hidden_layers
+    layers = len(layout.of(model).attention)
     with tqdm(total=layers, desc="prefill", unit="layer", disable=not progress) as bar:
 
         def attend(call: hooks.Call) -> torch.Tensor:

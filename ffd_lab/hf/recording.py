@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab._files import PathLike
-from ffd_lab.hf import hooks, models, prefills
+from ffd_lab.hf import hooks, layout, models, prefills
 from ffd_lab.hf import sensitivity as sensitivities
 from ffd_lab.hf.history import received
 from ffd_lab.hf.text import token_ids, token_texts
@@ -70,10 +70,8 @@ def capture(
     model, tokenizer = models.resolve(model, tokenizer, revision)
     ids = token_ids(model, text, tokenizer, max_tokens, chat)
     length = len(ids) + generate
-    models.check_window(model, length)
-    if layers is not None:
-        last_layer = model.config.get_text_config().num_hidden_layers - 1
-        layers = check_integers("layers", layers, 0, last_layer)
+    models.check_window(model, length, len(ids))
+    layers = _chosen(layout.of(model), layers, length)
     positions = step_positions(length, steps, spread, lengths)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     cache, last_part = None, max(0, len(ids) - sensitivities.TOKENS) if sensitivity else None
@@ -82,10 +80,6 @@ def capture(
         cache = prefills.cache_of(model, ids, prefill, count, progress)
         recorder.start = cache.get_seq_length()
     before = _run(model, ids, cache, recorder, progress, last_part)
-    if missing := sorted(set(layers or ()) - set(recorder.k)):
-        raise ValueError(f"layers {missing} have no softmax attention to record")
-    if not recorder.k:
-        raise ValueError("no layer attends to the whole text: all have a sliding window, or none")
     settings = {"generated_tokens": generate, "max_tokens": max_tokens, "dtype": dtype}
     settings |= {name: True for name, used in (("chat", chat), ("spread", spread)) if used}
     info = {"source": "model", **models.describe(model), "settings": settings}
@@ -102,7 +96,27 @@ def capture(
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info=info,
+        sink_logits=recorder.sink_logits,
     )
+
+
+def _chosen(found: layout.Layout, layers: Sequence[int] | None, length: int) -> list[int]:
+    """The layers that were asked for, or else all that can be recorded."""
+    if layers is None:
+        if not (whole := found.seeing(length)):
+            raise ValueError("no layer attends to the whole text: all have a window or chunks")
+        layers = [i for i in whole if not found.attention[i].unusual] or whole
+    layers = check_integers("layers", layers, 0, found.count - 1)
+    if missing := sorted(set(layers) - set(found.attention)):
+        raise ValueError(f"layers {missing} have no softmax attention to record")
+    for i in layers:
+        if cause := found.attention[i].unusual:
+            raise ValueError(f"layer {i} {cause}, which is not supported")
+        if (window := found.attention[i].window) < length:
+            raise ValueError(
+                f"layer {i} has a sliding window or chunks of {window}, so FFD does not apply"
+            )
+    return layers
 
 
 class _Recorder:
@@ -110,7 +124,7 @@ class _Recorder:
 
     def __init__(
         self,
-        layers: Sequence[int] | None,
+        layers: Sequence[int],
         positions: list[int],
         length: int,
         dtype: torch.dtype,
@@ -122,6 +136,7 @@ class _Recorder:
         self.k: dict[int, torch.Tensor] = {}
         self.v: dict[int, torch.Tensor] = {}
         self.scale: dict[int, float] = {}
+        self.sink_logits: dict[int, Any] = {}
         self.wants_history = wants_history
         self.history: dict[int, torch.Tensor] = {}  # [steps + 1, Hkv, T], last the sum so far
 
@@ -131,16 +146,12 @@ class _Recorder:
 
     def _record(self, call: hooks.Call) -> None:
         layer, q, k, v, stop = call.layer, call.q, call.k, call.v, self.start + call.q.shape[2]
-        if self.layers is not None and layer not in self.layers:
+        if layer not in self.layers:
             return
-        if (window := call.options.get("sliding_window")) and window < self.length:
-            if self.layers is None:
-                return
-            raise ValueError(
-                f"layer {layer} has a sliding window of {window}, so FFD does not apply"
-            )
         if layer not in self.k:
             self.q[layer], self.scale[layer] = [], call.scale
+            if call.sink_logits is not None:
+                self.sink_logits[layer] = call.sink_logits.to("cpu", torch.float32, copy=True)
             for store, x in ((self.k, k), (self.v, v)):
                 store[layer] = torch.empty((x.shape[1], self.length, x.shape[3]), dtype=self.dtype)
                 store[layer][:, : self.start] = x[0, :, : self.start]  # from a stored prefill
@@ -153,17 +164,20 @@ class _Recorder:
                     q[0, :, position - self.start].to("cpu", self.dtype, copy=True)
                 )
         if self.wants_history and self.start <= self.positions[-1]:
-            self._add_history(layer, q[0], k[0])
+            self._add_history(call)
 
-    def _add_history(self, layer: int, q: torch.Tensor, k: torch.Tensor) -> None:
-        """Add queries q [Hq, n, D] to the sum, and note it just before each step's own query."""
+    def _add_history(self, call: hooks.Call) -> None:
+        """Add the queries to the sum, and note it just before each step's own query."""
+        layer, q, k = call.layer, call.q[0], call.k[0]
         if layer not in self.history:
             self.history[layer] = torch.zeros(len(self.positions) + 1, len(k), self.length)
         sums, stop = self.history[layer], k.shape[1]
         steps = {p: step for step, p in enumerate(self.positions) if self.start <= p < stop}
         for first, last in pairwise([self.start, *steps, stop]):
             queries = q[:, first - self.start : last - self.start]
-            sums[-1, :, :last] += received(queries, k[:, :last], self.scale[layer]).cpu()
+            sums[-1, :, :last] += received(
+                queries, k[:, :last], call.scale, None, call.sink_logits
+            ).cpu()
             if last in steps:
                 sums[steps[last]] = sums[-1]
 
@@ -191,7 +205,13 @@ def _run(
     Returns the cache as it was after `copy_at` tokens, in a copy that gradients may pass through.
     """
     copy = None
-    chunk = _chunk(model, len(ids), recorder.length)
+    # Some kinds of RoPE go by the length of the pass, and some states cannot go on in pieces.
+    at_once = models.rope_follows_length(model) or layout.of(model).keeps_state
+    chunk = len(ids) if at_once else _CHUNK
+    if at_once and copy_at:
+        with torch.inference_mode(False), torch.no_grad():
+            copy, copy_at = models.feed(model, torch.tensor([ids[:copy_at]]), None)[1], None
+    models.reset_rope(model)
     bar = tqdm(
         total=recorder.length - recorder.start, desc="capture", unit="token", disable=not progress
     )
@@ -213,15 +233,3 @@ def _run(
         bar.close()
         detach()
     return copy
-
-
-def _chunk(model: Any, prompt: int, length: int) -> int:
-    """Tokens for one pass. Some kinds of RoPE go by the length of the pass, and need it all."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings", 0)
-    if "longrope" in str(rope) and prompt <= switch < length:
-        raise ValueError(
-            f"LongRoPE changes all keys after {switch:,} tokens: do not generate past that"
-        )
-    return prompt if models.rope_follows_length(model) else _CHUNK

@@ -13,15 +13,15 @@ from ffd_lab.hf.history import received
 from ffd_lab.hf.hooks import Call
 from ffd_lab.hf.memory import HeadCopy, MemoryLayer, float64
 from ffd_lab.methods import Head, Method
-from ffd_lab.methods.blocks import weights_of
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.running import reads_of, run
+from ffd_lab.reference.attention import weights_with_sink
 from ffd_lab.reference.reads import total
 
 
 class RuleAttention(SparseAttention):
-    def __init__(self, method: Method, layers: Collection[int], longest: float) -> None:
-        super().__init__(layers, longest)
+    def __init__(self, method: Method, layers: Collection[int]) -> None:
+        super().__init__(layers)
         self.method, self.needs_history = method, method.needs_history
         self._watch: Watch | None = Watch(method)
         self._steps = 0
@@ -34,7 +34,7 @@ class RuleAttention(SparseAttention):
             history = MemoryLayer.of(call.cache, call.layer).history(past, self.method)
             for b in range(len(k) if prompt else 0):
                 row = None if real is None else real[b]
-                weights = received(call.q[b, :, :prompt], k[b], call.scale, row)
+                weights = received(call.q[b, :, :prompt], k[b], call.scale, row, call.sink_logits)
                 history[b, :, : past + prompt] += weights.numpy(force=True)
         copies = MemoryLayer.of(call.cache, call.layer).copies()
         return k, v, partial(self._step, call, past, real, history, copies)
@@ -46,6 +46,9 @@ class RuleAttention(SparseAttention):
         shown = np.ones((batch, seen), bool) if real is None else real[:, :seen].numpy(force=True)
         groups = float64(call.q[:, :, i]).reshape(batch, kv_heads, -1, dim) * call.scale
         states = self._states(call, past + i)
+        sinks: Any = [None] * kv_heads
+        if call.sink_logits is not None:
+            sinks = float64(call.sink_logits).reshape(kv_heads, -1)
         output, reads = np.empty(groups.shape), []
         for b, h in np.ndindex(batch, kv_heads):
             tokens: Any = np.s_[:seen] if shown[b].all() else np.flatnonzero(shown[b])
@@ -59,13 +62,15 @@ class RuleAttention(SparseAttention):
                 copy.extend(call.k[b, h, tokens], call.v[b, h, tokens])
             place: Any = call.layer, h, kv_heads, copy.summaries
             k, v = copy.arrays(count)
-            head = Head(groups[b, h], k, v, so_far, *place, state=states[b])
+            head = Head(groups[b, h], k, v, so_far, *place, state=states[b], sink_logits=sinks[h])
             outcome = run(self.method, head)
             output[b, h] = outcome.attended.output[0]
             reads.append(reads_of(self.method, head, outcome))
             if history is not None:
                 read = outcome.kept[0].repeat(outcome.scan.block_size)[:count]
-                gained = weights_of(np.where(read, head.exact, -np.inf)).sum(axis=0)
+                gained = weights_with_sink(np.where(read, head.exact, -np.inf), sinks[h]).sum(
+                    axis=0
+                )
                 gained[~read & self.method.evicts] = -np.inf
                 history[b, h, tokens] += gained
         size = call.k.nbytes + call.v.nbytes

@@ -4,6 +4,13 @@ from typing import Any
 
 from ffd_lab._checks import check_integers
 
+_NO_REASONING = {"enable_thinking": False, "thinking": False}
+_CLOSINGS = {
+    "<think>": "</think>\n\n",
+    "<thought>": "</thought>\n\n",
+    "<|start|>assistant": "<|channel|>final<|message|>",
+}
+
 
 def token_ids(
     model: Any, text: Any, tokenizer: Any, most: int | None = None, chat: bool = False
@@ -24,11 +31,17 @@ def token_ids(
     return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)[:most]
 
 
-def chat_ids(tokenizer: Any, question: str, answer_start: str = "") -> list[int]:
+def chat_ids(
+    tokenizer: Any, question: str, answer_start: str = "", direct: bool = False
+) -> list[int]:
+    """With `direct`, a model that would first reason is led straight to its answer."""
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("this model's tokenizer has no chat template")
     turns = [{"role": "user", "content": question}]
-    text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    options = {"tokenize": False, "add_generation_prompt": True} | (_NO_REASONING if direct else {})
+    text = tokenizer.apply_chat_template(turns, **options)
+    for opening, closing in _CLOSINGS.items() if direct else ():  # some templates have no switch
+        text += closing * text.rstrip().endswith(opening)
     return tokenizer(text + answer_start, add_special_tokens=False, verbose=False)["input_ids"]
 
 

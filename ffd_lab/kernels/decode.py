@@ -16,14 +16,16 @@ def decode(
     *,
     delta: float | Sequence[float] | None = None,
     scale: float | None = None,
+    sink_logits: Array | None = None,
 ) -> "Result":
     """Attend q [B, Hq, D] to the cache, reading only the blocks within δ of the pseudo-max.
 
     `delta` is in nats, one number or one for each query head, and replaces the config's for this
-    call. `scale` multiplies q·k, and is 1 / sqrt(D) by default.
+    call. `scale` multiplies q·k, and is 1 / sqrt(D) by default. `sink_logits` [Hq], as gpt-oss has
+    them, take part in each head's softmax, with no value.
 
-    On a GPU the call does not wait for the device, so the values of q
-    are not checked there: a NaN in gives a NaN out.
+    On a GPU the call does not wait for the device, so the values of q are not checked there: a
+    NaN in gives a NaN out.
     """
     if not isinstance(cache, KVCache):
         raise ValueError(f"cache must be a KVCache, got {type(cache).__name__}")
@@ -33,7 +35,9 @@ def decode(
         raise ValueError(f"the cache is empty{which}: every sequence needs at least one token")
     _arrays.check_query(q, store.batch, store.kv_heads, store.head_dim)
     delta = store.config.delta if delta is None else check_deltas(delta, q.shape[1])
-    return Result(store.step(q, check_scale(scale, store.head_dim), delta), q, store)
+    if sink_logits is not None:
+        _arrays.check_sink_logits(sink_logits, q.shape[1])
+    return Result(store.step(q, check_scale(scale, store.head_dim), delta, sink_logits), q, store)
 
 
 class Result:

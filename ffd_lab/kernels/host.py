@@ -5,7 +5,15 @@ from typing import Any
 import numpy as np
 
 from ffd_lab import reference
-from ffd_lab._arrays import FLOATS, KEY_LIMIT, Array, check_finite, check_tokens, to_numpy
+from ffd_lab._arrays import (
+    FLOATS,
+    KEY_LIMIT,
+    Array,
+    check_finite,
+    check_tokens,
+    checked_sink_logits,
+    to_numpy,
+)
 from ffd_lab.config import Config
 from ffd_lab.kernels.memory import GrowingArray
 from ffd_lab.kernels.store import Delta, Step, Store
@@ -54,7 +62,7 @@ class HostStore(Store):
             self.tail[rows, :, end - new : end, : self.head_dim] = k[rows, :, count - new : count]
         self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
 
-    def step(self, q: Array, scale: float, delta: Delta) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta, sink_logits: Array | None = None) -> Step:
         check_finite("q", q, KEY_LIMIT)
         config, heads = self.config, (self.batch, self.kv_heads)
         groups = to_numpy(q).astype(np.float64).reshape(*heads, -1, self.head_dim) * scale
@@ -62,6 +70,9 @@ class HostStore(Store):
         output, mass = np.empty(groups.shape), np.empty(groups.shape[:-1])
         kept = np.zeros((*heads, blocks), bool)
         deltas = np.full(q.shape[1], delta).reshape(self.kv_heads, -1)
+        logits: Any = [None] * self.kv_heads
+        if sink_logits is not None:
+            logits = checked_sink_logits(sink_logits, q.shape[1]).reshape(deltas.shape)
         for b in range(self.batch):
             pages, tail, values = self.read(b)
             for h in range(self.kv_heads):  # one KV head at a time bounds the float64 copies
@@ -70,7 +81,9 @@ class HostStore(Store):
                 threshold = reference.pseudo_max(scores, config) - deltas[h]
                 chosen = reference.select(scores, threshold, config)
                 v = values[h].astype(np.float64)
-                output[b, h], skipped = reference.sparse_attention(scores, chosen, v, config)
+                output[b, h], skipped = reference.sparse_attention(
+                    scores, chosen, v, config, logits[h]
+                )
                 kept[b, h, : len(chosen)] = chosen
                 mass[b, h] = skipped
         skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None

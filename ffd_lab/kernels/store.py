@@ -193,7 +193,7 @@ class Store(ABC):
         """Add the first counts[b] tokens of k, v [B, Hkv, T, D] to each sequence b."""
 
     @abstractmethod
-    def step(self, q: Array, scale: float, delta: Delta) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta, sink_logits: Array | None = None) -> Step:
         """One decode step for q [B, Hq, D]."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ffd_lab.config import Config
-from ffd_lab.methods.blocks import attend_kept
+from ffd_lab.methods.blocks import attend_kept, weights_of
 from ffd_lab.methods.identity import as_cell, stored_fields
 from ffd_lab.methods.rows import Rows
 from ffd_lab.methods.spelling import spell
@@ -34,6 +34,8 @@ class Head:
         layer, index, kv_heads: Which layer this is, and which of how many KV heads.
         state: For a rule with `stateful`, what it remembers: one dictionary for each sequence and
             each setting of the rule, shared by all its layers, heads and steps.
+        sink_logits: The group's [G], if the model has them. A rule need not look at them: they
+            join the softmax after it has attended.
     """
 
     q: np.ndarray
@@ -45,6 +47,7 @@ class Head:
     kv_heads: int = 1
     _summaries: dict[Any, Rows] = field(default_factory=dict, repr=False)
     state: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
+    sink_logits: np.ndarray | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("q", "k", "v", "history"):  # the next rule is given the same arrays
@@ -55,6 +58,13 @@ class Head:
     def exact(self) -> np.ndarray:
         """The true scores [G, T]. A rule that selects by them has read every key."""
         return _read_only(self.q @ self.k.T)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Dense attention's weights [G, T]. With sink logits they add up to less than 1."""
+        if self.sink_logits is None:
+            return weights_of(self.exact)
+        return weights_of(np.c_[self.exact, self.sink_logits])[:, :-1]
 
     def blocks(self, size: int) -> np.ndarray:
         """The keys as [blocks, size, D]. The newest key is repeated to fill the last block."""

@@ -9,7 +9,7 @@ import numpy as np
 from ffd_lab._checks import check_choice, check_integer, warn
 from ffd_lab.methods import recorded, running
 from ffd_lab.methods.base import Head, Method, Scan
-from ffd_lab.methods.blocks import block_max, block_sum, weights_of
+from ffd_lab.methods.blocks import block_max, block_sum
 from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.presets import Preset
@@ -108,7 +108,7 @@ def _group(rule: Method, head: Head, outcome: running.Outcome) -> dict[str, Any]
         bits = Bits(8 * scan.nbytes / head.k.size, 0 if np.all(rule.keys_read(head, scan)) else 16)
     return {
         "exact": head.exact,
-        "weights": (weights := weights_of(head.exact)),
+        "weights": (weights := head.weights),
         "dense": weights @ head.v,
         "reads": running.reads_of(rule, head, outcome),
         "bits": bits,

@@ -18,13 +18,15 @@ class Recording(NamedTuple):
     steps: list[int]  # their numbers in the trace
     positions: list[int]
     history: np.ndarray | None
+    sink_logits: np.ndarray | None = None  # [Hq]
 
     @classmethod
     def of(cls, trace: Trace, layer: int, steps: Sequence[int], history: bool) -> "Recording":
         arrays, chosen = trace.layer(layer), list(steps)
         past = trace.history(layer)[chosen] if history else None
         positions = [trace.positions[step] for step in steps]
-        return cls(layer, arrays._replace(q=arrays.q[chosen]), chosen, positions, past)
+        arrays = arrays._replace(q=arrays.q[chosen])
+        return cls(layer, arrays, chosen, positions, past, trace.sink_logits(layer))
 
     def order(self) -> list[int]:
         """Indices into `steps`, in the order of the text."""
@@ -36,10 +38,11 @@ class Recording(NamedTuple):
         groups = q.astype(np.float64).reshape(len(q), len(k), -1, q.shape[2])[:, index] * scale
         keys, values = k[index].astype(np.float64), v[index].astype(np.float64)
         place: Any = (self.layer, index, len(k), {})
+        sinks = None if self.sink_logits is None else self.sink_logits.reshape(len(k), -1)[index]
         for i in self.order() if only is None else [only]:
             seen = self.positions[i] + 1
             past = None if self.history is None else self.history[i, index, :seen]
-            yield i, Head(groups[i], keys[:seen], values[:seen], past, *place)
+            yield i, Head(groups[i], keys[:seen], values[:seen], past, *place, sink_logits=sinks)
 
 
 def replay(trace: Trace, rule: Method, steps: Sequence[int]) -> list[Recording]:

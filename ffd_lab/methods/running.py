@@ -13,6 +13,7 @@ from ffd_lab.methods.declarations import Watch
 from ffd_lab.methods.ffd import FFD
 from ffd_lab.methods.registry import MethodLike, get
 from ffd_lab.reference import Reads
+from ffd_lab.reference.attention import Part, with_sink
 
 
 class Outcome(NamedTuple):
@@ -121,4 +122,8 @@ def finish(
     if head.state and not method.stateful:
         head.state.clear()  # other settings are given this head too
         raise ValueError(f"{method.name} writes to head.state, which takes stateful = True")
+    if head.sink_logits is not None:
+        whole, skipped = with_sink(Part(*attended[:2]), head.sink_logits), attended.skipped_mass
+        share = np.exp(attended.lse - whole.lse)
+        attended = Attended(*whole, None if skipped is None else skipped * share)
     return Outcome(scan, kept, nbytes, attended)

@@ -37,6 +37,21 @@ def merge(parts: Sequence[Part]) -> Part:
     return Part((shares[..., None] * outputs).sum(axis=-2), lse)
 
 
+def with_sink(part: Part, sink_logits: np.ndarray | None) -> Part:
+    """Some models give each head a logit [..., G] that takes part in the softmax, with no value."""
+    if sink_logits is None:
+        return part
+    return merge([part, Part(np.zeros_like(part.output), sink_logits + np.zeros_like(part.lse))])
+
+
+def weights_with_sink(scores: np.ndarray, sink_logits: np.ndarray | None) -> np.ndarray:
+    """The tokens' weights [..., G, n]. What they lack of 1 is the sink logit's."""
+    weights, lse = softmax(scores)
+    if sink_logits is None:
+        return weights
+    return weights * np.exp(lse - np.logaddexp(lse, sink_logits))[..., None]
+
+
 def dense_attention(q: Array, k: Array, v: Array, *, scale: float | None = None) -> np.ndarray:
     """Exact attention: q [B, Hq, D], k and v [B, Hkv, T, D] -> float64 [B, Hq, D]."""
     return flash_decode(q, k, v, splits=1, scale=scale)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ffd_lab._arrays import Array
+from ffd_lab._arrays import Array, checked_sink_logits
 from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
-from ffd_lab.reference.attention import grouped_inputs, softmax
+from ffd_lab.reference.attention import grouped_inputs, weights_with_sink
 from ffd_lab.reference.quantize import seal, stored_values
 from ffd_lab.reference.reads import Bits, Reads, count_reads, total
 from ffd_lab.reference.step import sparse_attention
@@ -20,16 +20,25 @@ _FREE_OF_DELTA = ("scan_block_scores", "exact_block_scores", "block_mass", "pseu
 
 
 def explain(
-    q: Array, k: Array, v: Array, config: Config, *, scale: float | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    config: Config,
+    *,
+    scale: float | None = None,
+    sink_logits: Array | None = None,
 ) -> "Explanation":
-    """Run one step on q [B, Hq, D] and unquantized k, v [B, Hkv, T, D]."""
+    """Run one step on q [B, Hq, D] and unquantized k, v [B, Hkv, T, D], as `decode` would."""
     groups, k, v = grouped_inputs(q, k, v, scale)
     sealed = k.shape[-2] - k.shape[-2] % check_config(config).page_size
     pages = seal(k[..., :sealed, :], config)
     scores = selection.score(groups, pages, k[..., sealed:, :], config, sink=k)
     exact, values = groups @ k.astype(np.float64).mT, stored_values(v, config)
-    weights, _ = softmax(exact)
-    return Explanation(config, scores, exact, weights, values, weights @ v.astype(np.float64))
+    if sink_logits is not None:
+        sink_logits = checked_sink_logits(sink_logits, q.shape[1]).reshape(groups.shape[1:3])
+    weights = weights_with_sink(exact, sink_logits)
+    dense = weights @ v.astype(np.float64)
+    return Explanation(config, scores, exact, weights, values, dense, sink_logits)
 
 
 class BesideDense:
@@ -117,6 +126,7 @@ class Explanation(BesideDense):
     _weights: np.ndarray
     _values: np.ndarray
     _dense: np.ndarray
+    _sink_logits: np.ndarray | None = None  # [Hkv, G]
 
     def with_delta(self, delta: float) -> "Explanation":
         """The same step at another δ in nats. No score is computed again."""
@@ -169,7 +179,8 @@ class Explanation(BesideDense):
     @cached_property
     def output(self) -> np.ndarray:
         """The sparse step's output: [B, Hq, D]."""
-        output, _ = sparse_attention(self._scores, self.kept, self._values, self.config)
+        chosen = self._scores, self.kept, self._values
+        output, _ = sparse_attention(*chosen, self.config, self._sink_logits)
         return _by_query_head(output)
 
     @property

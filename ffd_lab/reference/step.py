@@ -3,12 +3,16 @@
 import numpy as np
 
 from ffd_lab.config import Config
-from ffd_lab.reference.attention import Part, attend, merge
+from ffd_lab.reference.attention import Part, attend, merge, with_sink
 from ffd_lab.reference.selection import Scores
 
 
 def sparse_attention(
-    scores: Scores, kept: np.ndarray, v: np.ndarray, config: Config
+    scores: Scores,
+    kept: np.ndarray,
+    v: np.ndarray,
+    config: Config,
+    sink_logits: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Attend the blocks in kept [..., blocks] and the tail, with `stored_values` v [..., T, D].
 
@@ -17,7 +21,7 @@ def sparse_attention(
     sealed = scores.scan.shape[-1]
     read = kept.repeat(config.block_size, axis=-1)[..., None, :]
     blocks = attend(np.where(read, scores.refined, -np.inf), v[..., :sealed, :])
-    tail = attend(scores.tail, v[..., sealed:, :])
+    tail = with_sink(attend(scores.tail, v[..., sealed:, :]), sink_logits)
     if not config.compensate:
         return merge([blocks, tail]).output, None
     skipped = compensation(np.where(read, -np.inf, scores.scan), v[..., :sealed, :], config)

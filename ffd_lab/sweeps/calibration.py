@@ -10,14 +10,14 @@ import ffd_lab
 from ffd_lab._checks import check_integer, check_number
 from ffd_lab._workers import check_workers, completed
 from ffd_lab.config import Config, check_config
-from ffd_lab.methods import Calibration, weights_of
+from ffd_lab.methods import Calibration
 from ffd_lab.methods.recorded import Recording
 from ffd_lab.sweeps import one_delta, unit
 from ffd_lab.sweeps.inputs import Source, sources
 from ffd_lab.sweeps.metrics import METRICS
 from ffd_lab.sweeps.points import summary
 from ffd_lab.sweeps.runner import sweep
-from ffd_lab.traces import Trace
+from ffd_lab.traces import Layer, Trace
 from ffd_lab.traces.steps import with_even_tails
 
 _LEVELS = np.array([*np.arange(0, 10, 0.5), 10, 11, 12, 14, 17, 21, 30])
@@ -124,8 +124,11 @@ def fit(
     every = np.concatenate(list(figures.values()))
     allowed = candidates.min(axis=1) >= (_least_delta(every, target) if weights else 0)
     candidates, choice = candidates[allowed], iter(allocate(every[:, allowed], target))
+    groups = {layer: _group(inputs[0].trace.layer(layer)) for layer in figures}
     delta = {
-        layer: np.concatenate([candidates[next(choice)] for _ in of_layer]).tolist()
+        layer: np.concatenate(
+            [candidates[next(choice), : groups[layer]] for _ in of_layer]
+        ).tolist()
         for layer, of_layer in figures.items()
     }
     origin = {name: inputs[0].trace.info.get(name) for name in ("model", "revision")}
@@ -190,10 +193,9 @@ def _measure(
     client: Any,
     progress: bool,
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """Candidates [n, G], and by layer their mean error, traffic and harm [Hkv, n, 3]."""
+    """Candidates [n, largest G], and by layer their mean error, traffic and harm [Hkv, n, 3]."""
     first = inputs[0]
-    q, k, _, _ = first.trace.layer(first.layers[0])
-    group = q.shape[1] // len(k)
+    group = max(_group(first.trace.layer(layer)) for layer in first.layers)
     leans = [np.zeros(group), *(_LEAN * np.eye(group) if group > 1 else ())]
     candidates = np.concatenate([_LEVELS[:, None] + lean for lean in leans])
 
@@ -201,7 +203,8 @@ def _measure(
         for i, source in enumerate(inputs):
             for layer in source.layers:
                 recording = Recording.of(source.trace, layer, source.steps, history=False)
-                yield (i, layer), (recording, config, candidates, weights.get(layer))
+                own = candidates[:, : _group(recording.arrays)]
+                yield (i, layer), (recording, config, own, weights.get(layer))
             source.trace.release()
 
     count = len(inputs) * len(first.layers)
@@ -211,6 +214,10 @@ def _measure(
     steps = sum(len(source.steps) for source in inputs)
     layers = {n: np.sum([sums[i, n] for i in range(len(inputs))], 0) / steps for n in first.layers}
     return candidates, layers
+
+
+def _group(layer: Layer) -> int:
+    return layer.q.shape[1] // len(layer.k)
 
 
 def _measure_layer(
@@ -240,7 +247,7 @@ def _output_sizes(recording: Recording) -> np.ndarray:
     sizes = np.empty((kv_heads, heads // kv_heads, steps))
     for index in range(kv_heads):
         for step, head in recording.heads(index):
-            sizes[index, :, step] = np.linalg.norm(weights_of(head.exact) @ head.v, axis=-1)
+            sizes[index, :, step] = np.linalg.norm(head.weights @ head.v, axis=-1)
     return sizes.reshape(heads, steps)
 
 

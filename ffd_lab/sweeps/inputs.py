@@ -46,7 +46,8 @@ class Source(NamedTuple):
         for layer in self.layers:
             q, k, v, scale = self.trace.layer(layer)
             past = [self.trace.history(layer)] if history else []
-            for x in (q, k, v, np.array([scale]), *past):
+            more = [x for x in (*past, self.trace.sink_logits(layer)) if x is not None]
+            for x in (q, k, v, np.array([scale]), *more):
                 checksum = crc32(np.ascontiguousarray(x).view(np.uint8).data, checksum)
         self.trace.release()
         return checksum

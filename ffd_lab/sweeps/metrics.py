@@ -44,6 +44,10 @@ class Truth:
         weights = np.exp(head.exact - self.peak[:, None])
         total = weights.sum(axis=-1)
         self.weights, self.lse = weights / total[:, None], self.peak + np.log(total)
+        self.on_sink: Any = 0
+        if head.sink_logits is not None:
+            self.weights, self.lse = head.weights, np.logaddexp(self.lse, head.sink_logits)
+            self.on_sink = np.exp(head.sink_logits - self.lse)
         self.output = self.weights @ head.v
         # For each query head, the best token of each block that matters.
         padding = ((0, 0), (0, -len(head.k) % COMMON_BLOCK))
@@ -71,7 +75,7 @@ class Truth:
             "traffic": nbytes[:, None] / (4 * dim * tokens),
             "line_traffic": (nbytes + spare)[:, None] / (4 * dim * tokens),
             "cache_share": np.reshape(stored, (-1, 1)) / (4 * dim * tokens),
-            "mass": chosen @ block_sum(self.weights, size).T,
+            "mass": chosen @ block_sum(self.weights, size).T + self.on_sink,
             "mass_estimate": np.nan if attended.skipped_mass is None else 1 - attended.skipped_mass,
             "recall": np.stack([kept[:, t // size].mean(axis=-1) for t in self._strong], axis=-1),
             "error": relative_error(attended.output, self.output),

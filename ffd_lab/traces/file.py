@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from ffd_lab._checks import check_memory
 from ffd_lab._files import PathLike, check_version, replacing
 
-VERSION = 1
+VERSION = 2
 _KEY = "ffd_lab.trace"
 _NOT_OURS = (
     "ffd_lab did not write it. For your own arrays, use `ffd-lab convert`, traces.from_file or "
@@ -31,14 +31,21 @@ class Header(NamedTuple):
     info: dict[str, Any]
 
 
-def write(path: PathLike, header: Header, layers: Mapping[int, Mapping[str, np.ndarray]]) -> None:
+def write(
+    path: PathLike,
+    header: Header,
+    layers: Mapping[int, Mapping[str, np.ndarray]],
+    sink_logits: Mapping[int, list[float]],
+) -> None:
     tensors = {
         f"layers.{number}.{name}": np.ascontiguousarray(array)
         for number, arrays in layers.items()
         for name, array in arrays.items()
     }
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
-    fields = {"version": VERSION, **header._asdict(), "checksums": checksums}
+    fields = {"version": 1, **header._asdict(), "checksums": checksums}
+    if sink_logits:  # only then must earlier releases refuse the file
+        fields |= {"version": 2, "sink_logits": sink_logits}
     try:
         metadata = {_KEY: json.dumps(fields, allow_nan=False)}
     except (TypeError, ValueError) as error:
@@ -58,7 +65,7 @@ class TraceFile:
             if start.read(4) == b"PK\x03\x04":  # a zip archive, as .npz and .pt files are
                 raise ValueError(f"cannot read the trace {path}: {_NOT_OURS}")
         with naming_the_file(path), safe_open(self.path, "numpy") as opened:
-            self.header, self._checksums = _parse(opened.metadata() or {})
+            self.header, self._checksums, self.sink_logits = _parse(opened.metadata() or {})
             names = {*opened.keys(), *self._checksums}
             self.has_history = any(name.endswith(".history") for name in names)
             shapes = [
@@ -97,14 +104,15 @@ def naming_the_file(path: PathLike) -> Iterator[None]:
         raise ValueError(f"cannot read the trace {path}: {cause}") from None
 
 
-def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int]]:
+def _parse(metadata: dict[str, str]) -> tuple[Header, dict[str, int], dict[int, Any]]:
     if _KEY not in metadata:
         raise ValueError(_NOT_OURS)
     fields = json.loads(metadata[_KEY])
     check_version("it", fields["version"], VERSION)
     header = Header._make(fields[name] for name in Header._fields)
     scales = {int(layer): scale for layer, scale in header.scales.items()}
-    return header._replace(scales=scales), fields["checksums"]
+    sinks = {int(layer): x for layer, x in fields.get("sink_logits", {}).items()}
+    return header._replace(scales=scales), fields["checksums"], sinks
 
 
 def _checksum(tensor: np.ndarray) -> int:

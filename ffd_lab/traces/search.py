@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffd_lab.reference.attention import softmax
+from ffd_lab.reference.attention import weights_with_sink
 
 
 class Attention(NamedTuple):
@@ -33,7 +33,7 @@ def find(tokens: Sequence[str] | None, phrase: str) -> list[range]:
 
 
 def heads_attending(
-    layers: Iterable[tuple[int, Any]],
+    layers: Iterable[tuple[int, Any, np.ndarray | None]],
     positions: Sequence[int],
     tokens: Sequence[str] | None,
     phrase: str,
@@ -41,13 +41,14 @@ def heads_attending(
     if not (places := find(tokens, phrase)):
         raise ValueError(f"the trace's text does not hold {phrase!r}")
     found = []
-    for layer, (q, k, _, scale) in layers:
+    for layer, (q, k, _, scale), sink_logits in layers:
         group, weights = q.shape[1] // len(k), np.empty(q.shape[:2])
         for index, keys in enumerate(k):
             keys, heads = keys.astype(np.float64), slice(index * group, (index + 1) * group)
+            sinks = None if sink_logits is None else sink_logits[heads]
             for step, position in enumerate(positions):
                 scores = scale * q[step, heads].astype(np.float64) @ keys[: position + 1].T
-                on_phrase = softmax(scores)[0][:, places[0].start : places[0].stop]
+                on_phrase = weights_with_sink(scores, sinks)[:, places[0].start : places[0].stop]
                 weights[step, heads] = on_phrase.sum(axis=1)
         for head, by_step in enumerate(weights.T):
             found.append(Attention(layer, head, int(by_step.argmax()), float(by_step.max())))

@@ -44,6 +44,7 @@ class Trace:
         token_ids: Sequence[int] | None,
         info: Mapping[str, Any],
         read_history: Callable[[int], np.ndarray] | None = None,
+        sink_logits: Mapping[int, Any] | None = None,
     ) -> None:
         self.layers, self.positions = tuple(layers), tuple(positions)
         self.tokens = None if tokens is None else tuple(tokens)
@@ -51,6 +52,7 @@ class Trace:
         self.info = dict(info)
         self.has_history = read_history is not None
         self._read, self._read_history = read, read_history
+        self._sink_logits = dict(sink_logits or {})
         self._code: str | None = None  # Python that gives this trace again, if there is any
         self._latest: tuple[int, Layer] | None = None
 
@@ -77,10 +79,16 @@ class Trace:
             raise ValueError("this trace has no attention history: capture it with history=True")
         return _read_only(_history(self._read_history(layer), q, k))
 
+    def sink_logits(self, layer: int) -> np.ndarray | None:
+        """The logit [Hq] that joins each head's softmax with no value, if the model has one."""
+        heads, found = self.layer(layer).q.shape[1], self._sink_logits.get(layer)
+        return None if found is None else _arrays.checked_sink_logits(np.array(found, float), heads)
+
     def inputs(self, layer: int, step: int = -1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """q [1, Hq, D] and k, v [1, Hkv, T, D] of one step, ready for `KVCache` and `decode`.
 
         If the model's scale is not the default 1 / sqrt(D), the difference is multiplied into q.
+        Pass `sink_logits(layer)` on too.
         """
         step = check_integer("step", step, -len(self.positions), len(self.positions) - 1)
         q, k, v, scale = self.layer(layer)
@@ -95,7 +103,8 @@ class Trace:
         takes. A rule with state is first led through the earlier steps.
         """
         if isinstance(config, Config):
-            return reference.explain(*self.inputs(layer, step), config)
+            arrays = self.inputs(layer, step)
+            return reference.explain(*arrays, config, sink_logits=self.sink_logits(layer))
         from ffd_lab.methods.explained import explain
 
         return explain(self, config, layer, step)
@@ -110,7 +119,7 @@ class Trace:
         The weight is dense attention's on the phrase's first place, at the step where it is
         greatest. For another place, give more of the words around it.
         """
-        layers = ((n, self.layer(n)) for n in self.layers)
+        layers = ((n, self.layer(n), self.sink_logits(n)) for n in self.layers)
         return search.heads_attending(layers, self.positions, self.tokens, phrase)
 
     def text(self, start: int = 0, stop: int | None = None) -> str:
@@ -125,7 +134,7 @@ class Trace:
             history = {"history": self.history(number)} if self.has_history else {}
             layers[number] = {"q": q, "k": k, "v": v, **history}
         header = file.Header(scales, list(self.positions), self.tokens, self.token_ids, self.info)
-        file.write(path, header, layers)
+        file.write(path, header, layers, self._sink_logits)
 
     def __repr__(self) -> str:
         origin = self.info.get("model") or self.info.get("source")
@@ -153,12 +162,13 @@ def from_arrays(
     token_ids: Sequence[int] | None = None,
     info: Mapping[str, Any] | None = None,
     history: Array | Mapping[int, Array] | None = None,
+    sink_logits: Array | Mapping[int, Array] | None = None,
 ) -> Trace:
     """A trace of q [steps, Hq, D] and k, v [Hkv, T, D], NumPy or torch, after RoPE.
 
     For several layers, pass dictionaries by layer number; plain arrays become layer 0. By default
-    the steps are the last tokens. The trace shares the arrays' memory where it can. For `history`,
-    see `Trace.history`.
+    the steps are the last tokens. The trace shares the arrays' memory where it can. For `history`
+    and `sink_logits`, see the trace's methods of those names.
     """
     qs, ks, vs = (x if isinstance(x, Mapping) else {0: x} for x in (q, k, v))
     scales = scale if isinstance(scale, Mapping) else dict.fromkeys(qs, scale)
@@ -178,13 +188,18 @@ def from_arrays(
     header = _header(
         positions, tokens, token_ids, {"source": "arrays"} if info is None else info, steps, length
     )
+    sinks = {}
+    for i, x in (sink_logits if isinstance(sink_logits, Mapping) else {0: sink_logits}).items():
+        if x is not None:
+            heads = layers[check_choice("a layer in sink_logits", i, list(layers))].q.shape[1]
+            sinks[i] = _arrays.checked_sink_logits(x, heads).tolist()
     if history is None:
-        return Trace(sorted(layers), layers.__getitem__, *header)
+        return Trace(sorted(layers), layers.__getitem__, *header, None, sinks)
     given = history if isinstance(history, Mapping) else {0: history}
     if set(given) != set(layers):
         raise ValueError(f"history must have the layers {list(layers)}, got {list(given)}")
     histories = {i: _history(given[i], layer.q, layer.k) for i, layer in layers.items()}
-    return Trace(sorted(layers), layers.__getitem__, *header, histories.__getitem__)
+    return Trace(sorted(layers), layers.__getitem__, *header, histories.__getitem__, sinks)
 
 
 def load(path: PathLike) -> Trace:
@@ -194,7 +209,9 @@ def load(path: PathLike) -> Trace:
     with file.naming_the_file(path):
         header = _header(positions, tokens, token_ids, info, opened.steps, opened.length)
     history = partial(_read_history, opened) if opened.has_history else None
-    trace = Trace(sorted(scales), partial(_read_layer, opened), *header, history)
+    trace = Trace(
+        sorted(scales), partial(_read_layer, opened), *header, history, opened.sink_logits
+    )
     trace._code = call("load", str(opened.path))
     return trace
 

@@ -7,7 +7,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from ffd_lab.methods.base import Head, Method
-from ffd_lab.methods.blocks import block_max, weights_of
+from ffd_lab.methods.blocks import block_max
 from ffd_lab.methods.recorded import warn_if_steps_skip
 from ffd_lab.traces import Trace
 from ffd_lab.widgets.parts import source_of, step_labels
@@ -122,7 +122,7 @@ def _scores(course: Course, head: Head, brief: bool) -> dict[str, Any]:
     exact, scores, unit = block_max(head.exact, course.size), course.scores, 10.0**-decimals
     threshold = _rounded(course.threshold.T, 13 if brief else 24)
     # Rounding the running sum keeps every span's weight right to one unit.
-    weights = np.diff(np.rint(weights_of(head.exact).cumsum(axis=1) / weight_unit), prepend=0)
+    weights = np.diff(np.rint(head.weights.cumsum(axis=1) / weight_unit), prepend=0)
     if brief:
         exact = np.maximum(exact, exact.max(axis=1, keepdims=True) - _FLOOR_NATS)
     packed: Any = _rounded(scores, 8 if brief else 24)

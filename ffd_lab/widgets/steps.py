@@ -26,5 +26,8 @@ class OneGroup:
     def _explain(self, config: Config, layer: int, index: int, step: int) -> reference.Explanation:
         q, k, v = self._trace.inputs(layer, step)
         group = q.shape[1] // k.shape[1]
-        arrays = q[:, index * group : (index + 1) * group], k[:, [index]], v[:, [index]]
-        return reference.explain(*arrays, config)
+        heads, sinks = slice(index * group, (index + 1) * group), self._trace.sink_logits(layer)
+        arrays = q[:, heads], k[:, [index]], v[:, [index]]
+        return reference.explain(
+            *arrays, config, sink_logits=None if sinks is None else sinks[heads]
+        )

@@ -12,7 +12,7 @@ import numpy as np
 from ffd_lab._checks import warn
 from ffd_lab.methods import recorded, running
 from ffd_lab.methods.base import Head, Method, Scan
-from ffd_lab.methods.blocks import block_max, block_sum, weights_of
+from ffd_lab.methods.blocks import block_max, block_sum
 from ffd_lab.methods.declarations import Watch, check_shared_scan
 from ffd_lab.methods.explained import own_choice
 from ffd_lab.methods.ffd import FFD
@@ -136,13 +136,13 @@ class Course:
             self.scores = np.array(scores, np.float32)
 
     def _compare(self, head: Head, choices: list[_Choice], kept: list[np.ndarray]) -> None:
-        weights, exact = weights_of(head.exact), block_max(head.exact, self.size)
+        weights, exact = head.weights, block_max(head.exact, self.size)
         self.threshold = np.array([x.threshold for x in choices])
         marks = (np.nan if x.scan.pseudo_max is None else x.scan.pseudo_max for x in choices)
         self.pseudo_max = np.array([np.resize(mark, len(head.q)) for mark in marks])
         self.error = relative_error(np.array([x.output for x in choices]), weights @ head.v)
         by_block = block_sum(weights, self.size)
-        self.mass = np.array([by_block @ row for row in kept])
+        self.mass = np.array([1 - by_block @ ~row for row in kept])
         self.reads = dict(zip(Reads._fields, np.array([x.reads for x in choices]).T, strict=True))
         for figures in (self.error, self.mass, *self.reads.values()):
             figures[list(self.failures)] = np.nan

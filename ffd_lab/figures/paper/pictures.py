@@ -7,7 +7,6 @@ import numpy as np
 from ffd_lab import plots
 from ffd_lab.figures.paper import measures
 from ffd_lab.figures.styles import StyledFigure, canvas
-from ffd_lab.methods import weights_of
 from ffd_lab.plots.style import legend_above, log_axis
 
 
@@ -15,7 +14,7 @@ def figure_1(trace: Any = None, *, style: str = "icml") -> StyledFigure:
     """Where top-k, top-p and top-δ cut the trace's most focused and its most diffuse head."""
     extremes: list[tuple[float, str, np.ndarray]] = []
     for step, head in measures.heads_of(trace):
-        for i, weights in enumerate(weights_of(head.exact)):
+        for i, weights in enumerate(head.weights):
             place = f"layer {head.layer}, head {head.index * len(head.q) + i}, step {step}"
             ranked = sorted([*extremes, (weights @ weights, place, weights)], key=lambda x: -x[0])
             extremes = [ranked[0], ranked[-1]]

@@ -29,7 +29,7 @@ from ffd_lab.kernels.cpu.ir import (
 from ffd_lab.kernels.cpu.lanes import LOWEST, floats
 from ffd_lab.kernels.cpu.plan import BATCH, SPAN, TILE, Cache, Head, Plan, Span
 from ffd_lab.kernels.cpu.threads import FIRST, LAST, SECOND, Thread
-from ffd_lab.kernels.cpu.threshold import attend, begin
+from ffd_lab.kernels.cpu.threshold import BITS_PER_NAT, attend, begin
 from ffd_lab.kernels.cpu.work import ENDS, Query, Softmax, Work, memory_of
 from ffd_lab.reference.reads import Tally
 from ffd_lab.reference.selection import exact_keys
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
     Q: Any  # [B · Hkv, G, D]
     OUTPUT: Any  # like q
-    NUMBERS: Any  # float64: the scale, then δ for each query head
+    NUMBERS: Any  # float64: the scale, δ for each query head, and then a sink logit for each
     SKIPPED_MASS: Any  # float32 [B · Hkv, G]
     KEPT: Any  # [B · Hkv, spans, SPAN / 8], zeroed: a bit for each token
     TALLIES: Any  # int64 [B, 3], zeroed
@@ -87,7 +87,8 @@ def step(plan: Plan, arguments: Value, number: Value, phases: Value) -> None:
         attend_spans(plan, cache.head(plan, row), query_of(row), work, *spans, *parts, kept)
 
     for row in thread.tasks(LAST, cache.rows):
-        merge(plan, call, row, query_of(row))
+        head_number = (cache.kv_heads + row % cache.kv_heads) * plan.group
+        merge(plan, call, row, query_of(row), Array.at(call.NUMBERS, "float64")[1 + head_number :])
         kept = Array.at(call.KEPT, "int8", call.spans * (SPAN // 8))[row]
         tally = Array.at(call.TALLIES, "int64", len(Tally._fields))[row // cache.kv_heads]
         marks.add_to_tally(plan, kept, cache.head(plan, row).length, tally)
@@ -207,7 +208,7 @@ def settle(plan: Plan, span: Span, query: Query, work: Work, tile: Value) -> Val
     return marks.as_bits(best.value >= 0.0)
 
 
-def merge(plan: Plan, call: Call, row: Value, query: Query) -> None:
+def merge(plan: Plan, call: Call, row: Value, query: Query, sink_logits: Array) -> None:
     """Combine the softmaxes of one KV head into its output and its skipped mass."""
     output = Array.at(call.OUTPUT, plan.query_dtype, plan.group, plan.head_dim)[row]
     masses = Array.at(call.SKIPPED_MASS, "float32", plan.group)[row]
@@ -227,6 +228,7 @@ def merge(plan: Plan, call: Call, row: Value, query: Query) -> None:
             part.peak.store(share, g)
             total.value += (weight := share * part.total.load(g))
             unread.value += (i >= call.splits + ENDS).where(weight, 0.0)
+        total.value += ((sink_logits.load(g) * BITS_PER_NAT).to(F32) - best.value).apply("exp2")
         masses.store(unread.value / total.value, g)
         for c in loop(0, plan.channels, plan.lanes):
             summed = Variable(constant(0.0, F32, plan.lanes))

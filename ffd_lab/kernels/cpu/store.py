@@ -81,7 +81,7 @@ class CpuStore(HostStore):
         if not self._run(self._program(append.append)[0], count, *tokens, _address(counted)):
             _arrays.check_tokens(k, v, counts)  # names the cause
 
-    def step(self, q: Array, scale: float, delta: Delta) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta, sink_logits: Array | None = None) -> Step:
         given, (batch, heads, _), size = to_numpy(q), q.shape, self.config.page_size
         if given.itemsize == 8:
             _arrays.check_finite("q", given, KEY_LIMIT)
@@ -93,6 +93,10 @@ class CpuStore(HostStore):
         count = threads.available(sum(lengths) * self.kv_heads * self.channels // _KEYS_PER_THREAD)
         splits = min(spans, -(-_SPLITS_PER_THREAD * count // rows) if count > 1 else 1)
         numbers = array("d", (scale, *(delta if isinstance(delta, tuple) else [delta] * heads)))
+        if sink_logits is None:
+            numbers.extend([-math.inf] * heads)
+        else:
+            numbers.extend(_arrays.checked_sink_logits(sink_logits, heads))
         mass, tallies = array("f", bytes(4 * batch * heads)), array("q", bytes(8 * 3 * batch))
         kept = array("B", bytes(rows * spans * SPAN // 8))
         of_rows = rows * memory.row_size(kernel.parts_of(plan, splits))

@@ -45,8 +45,8 @@ def of_append(
 
 def of_step(
     store: "TritonStore", query_heads: int, tuned: Launch
-) -> Callable[[Tensor, float, tuple[float, ...]], Outcome]:
-    """The function takes q [B, Hq, D], the scale and δ. Its calls share their working memory."""
+) -> Callable[[Tensor, float, tuple[float, ...], Tensor | None], Outcome]:
+    """The function takes q, the scale, δ and any sink logits. Its calls share working memory."""
     cache, bind, empty = store.arguments(), store.device.bind, store._empty
     batch, pages, shape = store.batch, store.capacity, store.shape(query_heads // store.kv_heads)
     rows, heads, S = batch * store.kv_heads, batch * query_heads, shape.constants
@@ -70,7 +70,7 @@ def of_step(
     )
     merge = bind(softmax.merge_kernel, (heads, store.channels // 16), cache, *parts, rest, S)
 
-    def launch(q: Tensor, scale: float, deltas: tuple[float, ...]) -> Outcome:
+    def launch(q: Tensor, scale: float, deltas: tuple[float, ...], sinks: Tensor | None) -> Outcome:
         output, tallies = torch.empty_like(q), empty((batch, 3), torch.int32)
         marks = empty((pages, rows, shape.blocks_in_tile), torch.int32)
         mass = empty((batch, query_heads)) if shape.compensate else None
@@ -80,7 +80,7 @@ def of_step(
         split(q, scale, deltas, marks)
         if shape.compensate:
             compensate()
-        merge(output, mass, marks, tallies)
+        merge(output, mass, sinks, marks, tallies)
         return output, marks, tallies, mass
 
     return launch

@@ -101,6 +101,7 @@ def merge_parts(
 def merge_kernel(
     output: tl.tensor,
     skipped_mass: tl.tensor,
+    sink_logits: tl.tensor,
     kept: tl.tensor,
     tallies: tl.tensor,
     cache: tl.tuple,
@@ -114,6 +115,11 @@ def merge_kernel(
     head = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * 16 + tl.arange(0, 16)
     merged, peak, total = merge_parts(parts, part_count, head, channel, S.padded_channels)
+    if sink_logits is not None:
+        whole = total + tl.exp(
+            tl.minimum(tl.load(sink_logits + head % (S.kv_heads * S.group)) - peak, 80)
+        )
+        merged, total = merged * (total / whole), whole
     sequence = head // (S.kv_heads * S.group)
     merged = tl.where(tl.load(cache.faults + sequence) == 0, merged, float("nan"))
     place = output + head * S.head_dim + channel

@@ -86,16 +86,20 @@ class TritonStore(Store):
         else:
             self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
 
-    def step(self, q: Array, scale: float, delta: Delta) -> Step:
+    def step(self, q: Array, scale: float, delta: Delta, sink_logits: Array | None = None) -> Step:
         if not _arrays.on_gpu(q):
             _arrays.check_finite("q", q, _arrays.KEY_LIMIT)
         given, deltas = self._here(q).contiguous(), delta if type(delta) is tuple else (delta,)
         q, heads = self._argument(given), q.shape[1]
-        key = heads, q.dtype, q.data_ptr() % _ALIGNMENT, len(deltas), self.launch
+        if sink_logits is not None:
+            if not _arrays.on_gpu(sink_logits):
+                _arrays.checked_sink_logits(sink_logits, heads)
+            sink_logits = self._here(sink_logits).detach().to(torch.float32, copy=True)  # aligned
+        key = heads, q.dtype, q.data_ptr() % _ALIGNMENT, len(deltas), self.launch, type(sink_logits)
         capturing = _arrays.in_graph_capture(self.tensors.lengths)
         with self.device.current():
             launch = self._launcher("step", key, capturing, TritonStore._prepare_step, heads)
-            output, marks, tallies, mass = launch(q, scale, deltas)
+            output, marks, tallies, mass = launch(q, scale, deltas, sink_logits)
         output = output if q is given else output.view(given.dtype)
         return Step(output, partial(_expand_marks, marks, tallies, self._shape), tallies, mass)
 
