@@ -1,6 +1,6 @@
 """Build every causal architecture of transformers tiny, and hold `enable` and `capture` to it.
 
-    python tests/census.py docs/supported-models.md     all of them, in about ten minutes
+    python tests/census.py docs/supported-models.md     all of them, in about two minutes
     python tests/census.py - llama gpt_oss              some, printed
 
 The truth is the stock model with its own eager attention.
@@ -9,7 +9,9 @@ The truth is the stock model with its own eager attention.
 import math
 import sys
 import warnings
+from pathlib import Path
 
+import pandas as pd
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -20,6 +22,7 @@ ALL = ffd.Config.centered(math.inf, page_size=16, bits=4)
 TOKENS, STEPS, WINDOW, LAYERS = 70, 4, 32, 4
 IDS = torch.randint(3, 100, (1, TOKENS + STEPS), generator=torch.Generator().manual_seed(0))
 MOST_WEIGHTS = 60e6
+NOT_BUILT = "not built"
 
 # Each value goes to those of its settings that an architecture has.
 _SMALL = {
@@ -127,6 +130,15 @@ def check_enable(model, stock, rule=ALL):
     assert len(run.table()), "no sparse step ran"
 
 
+def check_evaluation(model, stock):
+    ids = IDS[0].tolist()
+    sample = ffd.evals.Sample("text", 0, ids[:TOKENS], continuation=ids[TOKENS:])
+    rows = ffd.evals.run(model, None, [sample], [ALL], progress=False)
+    expected = torch.nn.functional.cross_entropy(stock, IDS[0, TOKENS:], reduction="none")
+    for losses in rows.losses:
+        assert (gap := distance(losses, expected)) < 0.01, f"its losses are off by {gap:.2g}"
+
+
 def check_capture(model):
     """The last token's weights in each layer must be those of one of the model's own softmaxes."""
     trace = ffd.hf.capture(model, IDS[0].tolist(), dtype="float32", progress=False)
@@ -168,21 +180,56 @@ def verdict(check, *arguments):
     return "right"
 
 
-def row(family):
+def outcome(family):
+    """The table's words for one architecture. A fault of ours is in capitals."""
     try:
         stock = generated(model := build(family))
         if not stock.isfinite().all():
             raise ArithmeticError("its logits are not finite")
-    except Exception as error:
-        return {"family": family, "enable": "not built", "capture": repr(error)[:200]}
-    return {
-        "family": family,
+    except Exception:
+        return NOT_BUILT
+    found = {
         "enable": verdict(check_enable, model, stock),
+        "evaluations": verdict(check_evaluation, model, stock),
         "capture": verdict(check_capture, model),
     }
+    if len(set(found.values())) == 1:
+        return found["enable"]
+    return "; ".join(f"{door}: {words}" for door, words in found.items())
+
+
+def page(outcomes):
+    right, untried = (
+        [f"`{x}`" for x in outcomes if outcomes[x] == words] for words in ("right", NOT_BUILT)
+    )
+    rest = {x: words for x, words in outcomes.items() if words not in ("right", NOT_BUILT)}
+    table = pd.DataFrame(rest.items(), columns=["Architecture", "Why"])
+    return f"""# Supported models
+
+`python tests/census.py docs/supported-models.md` writes this page. It builds each causal \
+architecture of transformers {transformers.__version__} with tiny random weights.
+It then compares `enable`, an evaluation and `capture` with the model's own attention. \
+[Which models work](models.md) explains the rules.
+
+## Right ({len(right)})
+
+{", ".join(right)}
+
+## Refused ({len(rest)})
+
+{ffd.tables.to_markdown(table)}
+## Not tried ({len(untried)})
+
+The script could not build these small, or run them on text alone: {", ".join(untried)}
+"""
 
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
+    outcomes = {}
     for family in sys.argv[2:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        print(*row(family).values(), sep=" | ", flush=True)
+        outcomes[family] = outcome(family)
+        print(family, outcomes[family], sep=": ", flush=True)
+    if sys.argv[1] != "-":
+        Path(sys.argv[1]).write_text(page(outcomes), "utf-8")
+    sys.exit(any("WRONG" in x or "CRASH" in x for x in outcomes.values()))

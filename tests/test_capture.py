@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import dense
-from tiny_models import FAMILIES, GQA, prompt, tiny, torch
+from tiny_models import FAMILIES, prompt, tiny, torch
 
 import ffd_lab as ffd
 from ffd_lab.hf import capture
@@ -40,7 +40,6 @@ def test_values_and_generated_tokens_are_the_models():
     ("message", "family", "changes", "options"),
     [
         ("soft-capped", "gemma2", {"attn_logit_softcapping": 5.0}, {}),
-        ("sink logits", "gpt_oss", GQA | {"num_local_experts": 4}, {}),
         ("layer 0 has a sliding window", "gemma3_text", {}, {"layers": [0]}),
         ("no layer attends", "mistral", {"sliding_window": 8}, {}),
         ("attention interface", "bloom", {}, {}),

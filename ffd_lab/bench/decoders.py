@@ -91,8 +91,9 @@ def _generate(model: Any, cache: Any, ids: list[int]) -> Timed:
         list[torch.Tensor](),
     )
     prompt = torch.tensor([ids[:start]], device=models.device(model))
-    options = {"do_sample": False, "max_new_tokens": len(ids) - start, "eos_token_id": None}
-    options |= {"repetition_penalty": 1.0, "disable_compile": True}
+    options: dict[str, Any] = {"do_sample": False}
+    options |= {"max_new_tokens": len(ids) - start, "eos_token_id": None}
+    options |= {"repetition_penalty": 1.0, "forced_eos_token_id": None, "disable_compile": True}
     options |= {models.cache_argument(model): cache, "attention_mask": torch.ones_like(prompt)}
     stamps = [time.perf_counter()]
     model.generate(prompt, logits_processor=[steer], **options)

@@ -99,7 +99,11 @@ def generation(
     )
     table.insert(4, "over_stock", table.tokens_per_s / table.tokens_per_s[0])
     where = machine.describe("triton" if model.device.type == "cuda" else "cpu")
-    sizes = {"tokens": tokens, "new_tokens": new_tokens, "config": config._spelled()}
+    sizes: dict[str, Any] = {
+        "tokens": tokens,
+        "new_tokens": new_tokens,
+        "config": config._spelled(),
+    }
     return table.assign(**sizes, **models.describe(model), **where)
 
 

@@ -30,7 +30,7 @@ def attending(model: Any, rule: Method | None) -> Run:
     """Decode under a rule, or densely. On a CPU these dense steps are faster than stock ones."""
     models.reset_rope(model)
     if rule is None:
-        return enable(model, Config(), dense_layers=range(layout.of(model).count))
+        return enable(model, Config(), dense_layers=range(layout.of(model).depth))
     if rule.kernel_config and not kernel_config(rule):  # NumPy is quicker than the reference
         rule.warn_if_other(models.describe(model)["model"])
         return Run(model, RuleAttention(rule, layout.sparse_layers(model)))

@@ -57,7 +57,7 @@ def enable(
         raise ValueError("FFD is already enabled on this model: disable that run first")
     found = layout.of(inner)
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
-        dense_layers = check_integers("dense_layers", dense_layers, 0, found.count - 1)
+        dense_layers = check_integers("dense_layers", dense_layers, 0, found.depth - 1)
     sparse = layout.sparse_layers(inner, dense_layers)
     if isinstance(method, Calibration):
         if delta is not None:
@@ -73,7 +73,7 @@ def enable(
 
 
 def _check_calibration(calibration: Calibration, model: Any, sparse: set[int]) -> None:
-    if max(calibration.delta) >= (count := layout.of(model).count):
+    if max(calibration.delta) >= (count := layout.of(model).depth):
         raise ValueError(
             f"the calibration is for another model: it has a layer {max(calibration.delta)}, and "
             f"this has {count} layers"
@@ -204,7 +204,7 @@ class Run:
 
 
 def _deltas(delta: Any, config: Config, found: layout.Layout) -> dict[int, Delta]:
-    layers = found.count
+    layers = found.depth
     given = delta.tolist() if hasattr(delta, "tolist") else delta
     if isinstance(given, list | tuple):
         if len(given) != layers:

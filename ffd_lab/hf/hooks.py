@@ -96,7 +96,8 @@ def _attention(
 def _attend(module: Any, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
     scale = options.pop("scaling", None) or q.shape[3] ** -0.5
     models.check_softmax_attention(module, options)
-    attend, cache, predicting, notes = _bound.get() or (Call.dense, None, 0, {})
+    bound: Any = _bound.get() or (Call.dense, None, 0, {})
+    attend, cache, predicting, notes = bound
     layer = getattr(module, "layer_idx", None)
     if turns := numbers.get(module):
         notes[module] = notes.get(module, -1) + 1

@@ -63,6 +63,8 @@ class KernelAttention(SparseAttention):
                 call.v,
             )
             layer = MixedPackedLayer(stock, empty) if is_mixed(stock) else PackedLayer(empty)
+            if hasattr(getattr(call.module, "config", None), "cross_attention_layers"):
+                layer.keys = k.new_empty(0)  # Mllama asks every layer whether it holds a picture
         first_step = k.shape[2] - call.q.shape[2] + prompt
         seen = k_before, v_before = [k[:, :, :first_step], v[:, :, :first_step]]
         if prompt and layer.positions:

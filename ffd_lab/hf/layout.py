@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Layout(NamedTuple):
-    count: int  # of all layers
+    depth: int  # the number of all layers
     attention: dict[int, Layer]
     cache_type: type
     kinds: set[type]  # of the cache's layers
@@ -98,14 +98,18 @@ def _probe(model: Any) -> Layout:
         # transformers tests the models that have this flag with other attention functions.
         if failure or not watcher.steps or not model._supports_attention_backend:
             stock, cache = _stock(model, ids)
-            if not watcher.prompts:
-                raise Unsupported(f"{name} {_why_unreached(model)}")
+            if not watcher.prompts and (cause := _why_unreached(model, failure is not None)):
+                raise Unsupported(f"{name} {cause}")
             if cache is None:
                 raise Unsupported(f"{name} keeps its keys and values to itself, not in a cache")
             if failure:
-                raise Unsupported(f"{name} fails with another attention ({failure})") from failure
+                raise Unsupported(
+                    f"{name} fails with any attention but its own: {failure}"
+                ) from failure
             if not _agree(ours, stock, model.dtype):
                 raise Unsupported(f"{name} predicts otherwise with plain causal attention")
+    if not isinstance(cache, DynamicCache):
+        raise Unsupported(f"{name} has a cache of its own kind ({type(cache).__name__})")
     return watcher.layout(model, cache)
 
 
@@ -163,6 +167,8 @@ class _Watcher:
 
 
 def _unusual(prompt: hooks.Call, window: int | None) -> str | None:
+    if prompt.q.shape[2] < _PROMPT:
+        return "attends only for a prompt's last token"
     if prompt.k.shape[3] != prompt.v.shape[3]:
         return "has values of another size than its keys"
     if (mask := prompt.mask) is None:
@@ -197,9 +203,15 @@ def _stock(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, Any]:
     return torch.cat([first, models.feed(model, ids, None)[0]]), cache
 
 
-def _why_unreached(model: Any) -> str:
-    if not any("Attention" in type(x).__name__ for x in model.modules()):
+def _why_unreached(model: Any, has_failed: bool) -> str | None:
+    """None if the model would have come to our attention, had it not failed before."""
+    parts = [x for x in model.modules() if "Attention" in type(x).__name__]
+    if not parts:
         return "has no softmax attention"
+    for part in parts if has_failed else ():
+        names = inspect.unwrap(type(part).forward).__code__.co_names
+        if hasattr(part, "layer_idx") and "ALL_ATTENTION_FUNCTIONS" in names:
+            return None
     return "does not use transformers' attention interface, so its attention cannot be reached"
 
 

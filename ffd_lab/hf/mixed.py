@@ -16,7 +16,7 @@ class WithState(LinearAttentionLayer):
     is_compileable = False
 
     def __init__(self, stock: Any, *arguments: Any) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self._keys.__init__(self, *arguments)
 
     def lazy_initialization(self, *keys_and_values: Any, **states: Any) -> None:

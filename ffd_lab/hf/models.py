@@ -11,6 +11,7 @@ from zlib import crc32
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 # Arguments of an attention function that do not change what it computes.
 _HARMLESS = {
@@ -73,7 +74,9 @@ def window_of(name: str, revision: str | None = None) -> float:
 
 def window(config: Any) -> float:
     """Scaled RoPE reaches further than the config's own figure, which some models leave as is."""
-    stated = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    stated = (
+        max(0, getattr(config.get_text_config(), "max_position_embeddings", 0) or 0) or math.inf
+    )
     scaled = [
         (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
         for rope in _ropes(config, "yarn", "dynamic", "linear")
@@ -183,19 +186,32 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def inputs(model: Any, ids: torch.Tensor, cache: Any) -> dict[str, Any]:
+    """The arguments of a pass over ids [B, n] after `cache`."""
+    found = {"input_ids": ids.to(device(model)), cache_argument(model): cache, "use_cache": True}
+    layers = getattr(cache, "layers", ())
+    has_state = any(isinstance(x, LinearAttentionCacheLayerMixin) for x in layers)
+    # Some hybrids, such as Bamba, would count every pass from 0.
+    if has_state and "position_ids" in inspect.signature(model.forward).parameters:
+        past = max(
+            (x.get_seq_length() for x in layers if isinstance(x, CacheLayerMixin)), default=0
+        )
+        found["position_ids"] = torch.ones_like(found["input_ids"]).cumsum(dim=1) + (past - 1)
+    return found
+
+
 def feed(model: Any, ids: torch.Tensor, cache: Any, **more: Any) -> tuple[torch.Tensor, Any]:
     """Run ids [B, n] after `cache`. Returns the last position's logits [B, vocabulary] and it."""
     name = cache_argument(model)
     only_last = "logits_to_keep" in inspect.signature(model.forward).parameters
-    options = {name: cache} | ({"logits_to_keep": 1} if only_last else {})
-    output = model(input_ids=ids.to(device(model)), use_cache=True, **options, **more)
+    options = {"logits_to_keep": 1} if only_last else {}
+    output = model(**inputs(model, ids, cache) | options | more)
     return output.logits[:, -1], getattr(output, name, None)
 
 
 def feed_steps(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     """Logits [B, n, vocabulary] from one pass, in which each of ids [B, n] is a decode step."""
-    options = {cache_argument(model): cache, "logits_to_keep": ids.shape[1]}
-    return model(input_ids=ids.to(device(model)), use_cache=True, **options).logits
+    return model(**inputs(model, ids, cache), logits_to_keep=ids.shape[1]).logits
 
 
 def describe(model: Any) -> dict[str, Any]:

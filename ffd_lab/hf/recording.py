@@ -70,8 +70,8 @@ def capture(
     model, tokenizer = models.resolve(model, tokenizer, revision)
     ids = token_ids(model, text, tokenizer, max_tokens, chat)
     length = len(ids) + generate
-    models.check_window(model, length, len(ids))
     layers = _chosen(layout.of(model), layers, length)
+    models.check_window(model, length, len(ids))
     positions = step_positions(length, steps, spread, lengths)
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     cache, last_part = None, max(0, len(ids) - sensitivities.TOKENS) if sensitivity else None
@@ -106,7 +106,7 @@ def _chosen(found: layout.Layout, layers: Sequence[int] | None, length: int) -> 
         if not (whole := found.seeing(length)):
             raise ValueError("no layer attends to the whole text: all have a window or chunks")
         layers = [i for i in whole if not found.attention[i].unusual] or whole
-    layers = check_integers("layers", layers, 0, found.count - 1)
+    layers = check_integers("layers", layers, 0, found.depth - 1)
     if missing := sorted(set(layers) - set(found.attention)):
         raise ValueError(f"layers {missing} have no softmax attention to record")
     for i in layers:

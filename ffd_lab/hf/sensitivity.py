@@ -27,10 +27,7 @@ def measure(model: Any, ids: Sequence[int], cache: Any) -> dict[int, list[float]
     detach = hooks.attach(model, attend)
     try:
         with torch.enable_grad():
-            options = {models.cache_argument(model): cache, "use_cache": True}
-            logits = model(
-                input_ids=torch.tensor([list(ids)], device=models.device(model)), **options
-            ).logits
+            logits = model(**models.inputs(model, torch.tensor([list(ids)]), cache)).logits
             log_probs = logits[0].float().log_softmax(dim=-1).cpu()
             generator = torch.Generator().manual_seed(0)
             drawn = log_probs.exp().multinomial(_DRAWS, replacement=True, generator=generator)

@@ -12,6 +12,7 @@ from ffd_lab.kernels.gpu.tuning import Launch
 if TYPE_CHECKING:
     from ffd_lab.kernels.gpu.store import TritonStore
 
+_MOST_REGISTERS = 255
 # What a step gives: the output, the marks, the tallies, and the skipped mass if it compensates.
 Outcome = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -62,7 +63,8 @@ def of_step(
 
     choose = bind(threshold.choose_kernel, (rows,), cache, chosen, S)
     known = cache, chosen, maxima
-    ends = bind(threshold.ends_kernel, (rows, shape.pieces), *known, *parts, S, num_warps=warps)
+    limits = {"num_warps": warps, "maxnreg": _MOST_REGISTERS}  # else it may spill to stay at 128
+    ends = bind(threshold.ends_kernel, (rows, shape.pieces), *known, *parts, S, **limits)
     limits = {"num_warps": warps, "maxnreg": registers}
     split = bind(kernel.split_kernel, (rows, splits), *known, skipped, *parts, S, **limits)
     compensate = bind(

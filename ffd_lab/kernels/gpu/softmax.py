@@ -116,8 +116,8 @@ def merge_kernel(
     channel = tl.program_id(1) * 16 + tl.arange(0, 16)
     merged, peak, total = merge_parts(parts, part_count, head, channel, S.padded_channels)
     if sink_logits is not None:
-        whole = total + tl.exp(
-            tl.minimum(tl.load(sink_logits + head % (S.kv_heads * S.group)) - peak, 80)
+        whole = total + _WEIGHT_GAIN * tl.exp(
+            tl.minimum(tl.load(sink_logits + head % (S.kv_heads * S.group)) - peak, 60)
         )
         merged, total = merged * (total / whole), whole
     sequence = head // (S.kv_heads * S.group)
