@@ -130,7 +130,9 @@ def check_enable(model, stock, rule=ALL):
     assert len(run.table()), "no sparse step ran"
 
 
-def check_evaluation(model, stock):
+def check_evaluation(model):
+    with torch.no_grad():
+        stock = model(input_ids=IDS).logits[0, TOKENS - 1 : -1]
     ids = IDS[0].tolist()
     sample = ffd.evals.Sample("text", 0, ids[:TOKENS], continuation=ids[TOKENS:])
     rows = ffd.evals.run(model, None, [sample], [ALL], progress=False)
@@ -190,7 +192,7 @@ def outcome(family):
         return NOT_BUILT
     found = {
         "enable": verdict(check_enable, model, stock),
-        "evaluations": verdict(check_evaluation, model, stock),
+        "evaluations": verdict(check_evaluation, model),
         "capture": verdict(check_capture, model),
     }
     if len(set(found.values())) == 1:

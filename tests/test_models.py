@@ -31,7 +31,7 @@ def test_a_family_is_right_at_every_door(family):
     trace = check_capture(model)
     assert set(trace.layers) == layout.sparse_layers(model)
 
-    census.check_evaluation(model, stock)
+    census.check_evaluation(model)
     options = {"tokens": 60, "new_tokens": 3, "config": ALL, "rounds": 1, "progress": False}
     assert (ffd.bench.generation(model, letters, "abcdefg" * 9, **options).kl < 1e-3).all()
 
