@@ -70,3 +70,13 @@ def test_what_cannot_be_compiled_is_refused_before_the_model_changes(monkeypatch
         enable(model := tiny("llama"), ALL, compile=True)
     assert model.config._attn_implementation == "eager"
     assert model not in compiled._compiled
+
+
+def test_a_hook_that_is_added_later_takes_effect(graphs):
+    model, ids = tiny("llama"), prompt(30)
+    with enable(model, ALL, compile=True):
+        generate(model, ids, 3)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 0)
+    expected = generate(model, ids, 3)
+    with enable(model, ALL, compile=True):
+        assert_same(generate(model, ids, 3), expected)

@@ -435,3 +435,18 @@ def test_workers_end_with_a_killed_parent():
         worker.kill()
     assert len(workers) >= 2
     assert not alive
+
+
+def test_a_point_between_semicolons_may_mark_thousands(tmp_path):
+    (path := tmp_path / "a.csv").write_text("tokens;format_version\n32.768;1\n")
+    with pytest.raises(ValueError, match="decimals or thousands"):
+        tables.read(path)
+    path.write_text("tokens;format_version\n32.768;1,00\n")
+    assert tables.read(path).tokens.tolist() == [32768]
+
+
+def test_an_index_with_the_name_of_a_column(tmp_path):
+    table = TABLE.set_index("method", drop=False)
+    assert tables.to_latex(table) == tables.to_latex(TABLE)
+    with pytest.raises(ValueError, match="both called 'method'"):
+        tables.write(table.assign(method="other"), tmp_path / "a.csv")

@@ -218,7 +218,46 @@ def test_scoring_a_text_warns_even_beside_generate():
     with pytest.warns(UserWarning, match="1 of this run's forward passes"), enable(model, ALL):
         model(IDS[:, :TOKENS])
         generated(model)
+    with pytest.warns(UserWarning, match="1 of this run's forward passes"), enable(model, ALL):
+        generated(model)
+        model(IDS, logits_to_keep=10)
+        with pytest.raises(ValueError, match="already enabled"):
+            capture(model, IDS[0], progress=False)
     with warnings.catch_warnings(action="error"), enable(model, ALL):  # a loop of the user's own
         caches = [getattr(model(IDS), models.cache_argument(model)) for _ in range(2)]
         for cache in caches:
             models.feed(model, IDS[:, :1], cache)
+
+
+def test_results_are_not_resumed_under_another_adapter_or_rope(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def run(model, name):
+        sample = ffd.evals.Sample("a", 0, IDS[0, :40].tolist(), continuation=[5, 6])
+        ffd.evals.run(model, None, [sample], [ALL], output=tmp_path / name, progress=False)
+
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(build("llama"), settings).eval()
+    model.add_adapter("b", settings)
+    run(model, "a.jsonl")
+    model.set_adapter("b")
+    with pytest.raises(ValueError, match="setup"):
+        run(model, "a.jsonl")
+    run(build("llama"), "b.jsonl")
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    with pytest.raises(ValueError, match="setup"):
+        run(build("llama", rope_parameters=rope), "b.jsonl")
+
+
+def test_the_positions_of_an_earlier_picture_do_not_linger():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    sizes = census.settings(transformers.Qwen2VLTextConfig()) | {"rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(text_config=sizes, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    sample = ffd.evals.Sample("a", 0, IDS[0, :40].tolist(), continuation=IDS[0, 40:].tolist())
+    with torch.no_grad():
+        loss = torch.nn.functional.cross_entropy(model(IDS).logits[0, 39:-1], IDS[0, 40:])
+    model.model.rope_deltas = torch.tensor([[-9], [-7]])  # as a batch with pictures leaves it
+    rows = ffd.evals.run(model, None, [sample], [ALL], progress=False)
+    assert math.log(rows.perplexity[0]) == pytest.approx(loss.item(), abs=1e-3)

@@ -180,7 +180,9 @@ def _new_compiled() -> Callable[..., Any]:
 
     def explained(*arguments: Any) -> Any:
         try:
-            return step(*arguments)
+            # By default torch would not notice a hook that was added since it compiled.
+            with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+                return step(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(

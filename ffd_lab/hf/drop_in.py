@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 from uuid import uuid4
-from weakref import WeakSet
 
 from transformers.cache_utils import Cache, DynamicCache
 
@@ -27,7 +26,6 @@ _SCORING = (
     "scoring a whole text in one pass, as log-likelihood tasks do, is a prefill, and FFD changes "
     "only decode steps. Use generate(), or ffd.evals.fidelity"
 )
-_enabled: WeakSet[Any] = WeakSet()
 
 
 def enable(
@@ -53,8 +51,6 @@ def enable(
     """
     inner, method = models.unwrapped(model), methods.get(config)
     compile = check_choice("compile", compile, (False, True))
-    if inner in _enabled:
-        raise ValueError("FFD is already enabled on this model: disable that run first")
     found = layout.of(inner)
     if not (isinstance(dense_layers, Sequence) and len(dense_layers) == 0):
         dense_layers = check_integers("dense_layers", dense_layers, 0, found.depth - 1)
@@ -90,7 +86,7 @@ class Run:
 
     def __init__(self, model: Any, attention: SparseAttention, compile: bool = False) -> None:
         self._model = inner = models.unwrapped(model)
-        self._attention, self._graphed = attention, False
+        self._attention, self._graphed, self._lacks_cache = attention, False, False
         self._scored: set[str] = set()  # passes over a text that no step has followed
         steps = compiled.Steps(inner, compile)
         self._undo = [hooks.attach(inner, attention, self._cache_for, steps, self._note_pass)]
@@ -98,7 +94,6 @@ class Run:
             self._undo.append(
                 model.register_forward_pre_hook(hooks.note_logits, with_kwargs=True).remove
             )
-        _enabled.add(inner)
 
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
@@ -172,15 +167,14 @@ class Run:
         undo, self._undo = self._undo, []
         for step in undo:
             step()
-            _enabled.discard(self._model)
         return bool(undo)
 
     def _has_only_windows(self) -> bool:
         return not layout.of(self._model).seeing(models.window(self._model.config))
 
     def _note_pass(self, output: Any, predicting: int) -> None:
-        """A pass that gives every token's logits scores a text, unless its cache comes back."""
-        if not predicting and output[0].shape[1] > 1:
+        """A dense pass with many tokens' logits scores a text, unless its cache comes back."""
+        if (not predicting or (predicting > 1 and self._lacks_cache)) and output[0].shape[1] > 1:
             self._scored.add(mark := uuid4().hex)
             for x in output.values() if isinstance(output, Mapping) else output:
                 if isinstance(x, Cache):
@@ -200,6 +194,7 @@ class Run:
         if cache is not None and (type(cache) not in usual or cache.offloading):
             kind = "an offloaded cache" if type(cache) in usual else type(cache).__name__
             raise ValueError(f"FFD packs the default DynamicCache, and cannot use {kind}")
+        self._lacks_cache = cache is None
         return cache
 
 

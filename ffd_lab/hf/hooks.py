@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import transformers
@@ -80,6 +80,7 @@ class Unstored:
 # transformers does not give the attention function the cache, so the model's forward binds it.
 _bound: ContextVar[Any] = ContextVar("bound", default=None)
 _predicting: ContextVar[int] = ContextVar("predicting", default=0)
+_attached: WeakSet[Any] = WeakSet()
 # For attention modules that serve several layers or do not know their own: the layers, in turn.
 numbers: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
@@ -121,6 +122,8 @@ def attach(
     `prepare(decoder, cache, options)` is called before each forward pass, and gives the cache.
     `finish(output, predicting)` is called after it. `steps` takes those that are compiled.
     """
+    if model in _attached:
+        raise ValueError("FFD is already enabled on this model: disable that run first")
     text = model.config.get_text_config()
     configs = [x.config for x in model.modules() if type(getattr(x, "config", None)) is type(text)]
     original = [(x, x._attn_implementation) for x in (model.config, text, *configs)]
@@ -176,6 +179,7 @@ def attach(
 
     def detach() -> None:
         hook.remove()
+        _attached.discard(model)
         for decoder, own in replaced.items():
             vars(decoder).pop("forward", None)
             vars(decoder).update({"forward": own} if own else {})
@@ -184,6 +188,7 @@ def attach(
 
     for config, _ in original:  # `set_attn_implementation` would switch a vision tower too
         config._attn_implementation_internal = _NAME
+    _attached.add(model)
     hook = model.register_forward_pre_hook(note_logits, with_kwargs=True)
     for decoder in decoders:
         decoder.forward = MethodType(wraps(type(decoder).forward)(partial(forward)), decoder)

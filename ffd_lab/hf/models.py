@@ -191,8 +191,9 @@ def inputs(model: Any, ids: torch.Tensor, cache: Any) -> dict[str, Any]:
     found = {"input_ids": ids.to(device(model)), cache_argument(model): cache, "use_cache": True}
     layers = getattr(cache, "layers", ())
     has_state = any(isinstance(x, LinearAttentionCacheLayerMixin) for x in layers)
-    # Some hybrids, such as Bamba, would count every pass from 0.
-    if has_state and "position_ids" in inspect.signature(model.forward).parameters:
+    # Bamba would count every pass from 0, and Qwen-VL from where its last picture left off.
+    may_miscount = has_state or hasattr(model.base_model, "rope_deltas")
+    if may_miscount and "position_ids" in inspect.signature(model.forward).parameters:
         past = max(
             (x.get_seq_length() for x in layers if isinstance(x, CacheLayerMixin)), default=0
         )
@@ -229,12 +230,22 @@ def identify(model: Any) -> dict[str, Any]:
     """`describe`, with what tells models of one name apart, such as two checkpoints in a folder."""
     at_hand = (p.detach() for p in model.parameters() if not p.is_meta)
     glimpses = b"".join(p.flatten()[:16].float().cpu().numpy().tobytes() for p in at_hand)
-    return describe(model) | {"weights": crc32(glimpses)}
+    return describe(model) | {"weights": crc32(glimpses), "setup": _setup(model)}
+
+
+def _setup(model: Any) -> str:
+    """What changes a model's predictions and not its weights: scaled RoPE, and adapters in use."""
+    ropes = _ropes(model.config, "yarn", "dynamic", "linear", "longrope", "llama3")
+    words = {f"{rope['rope_type']} RoPE ×{rope.get('factor') or 1:g}" for rope in ropes}
+    for part in model.modules():
+        if hasattr(part, "base_layer") and not getattr(part, "disable_adapters", True):
+            words |= {f"adapter {name}" for name in part.active_adapters}
+    return ", ".join(sorted(words)) or "plain"
 
 
 def difference(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
     """The first thing in which a file's model differs from one that `identify` gave."""
-    names = ("model", "revision", "model_dtype", "weights")
+    names = ("model", "revision", "model_dtype", "weights", *["setup"] * ("setup" in stored))
     return next((name for name in names if stored.get(name) != identity[name]), None)
 
 

@@ -1,5 +1,7 @@
 """What the columns of result tables are called in figures and papers, and what kind each is."""
 
+import pandas as pd
+
 LABELS = {
     "kept": "share kept",
     "own_kept": "share kept, before the union",
@@ -37,3 +39,15 @@ EMPTY = {"rule": "never", "grid": "off grid"}  # by what fell short, in `traffic
 
 def label(column: object) -> str:
     return LABELS.get(str(column), str(column).replace("_", " "))
+
+
+def with_index(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its index as columns, unless that numbers the rows or repeats a column."""
+    index = table.index
+    if not any(index.names) and (pd.api.types.is_integer_dtype(index) or index.empty):
+        return table
+    repeated = [name for name in index.names if name is not None and name in table]
+    for name in repeated:
+        if not index.get_level_values(name).equals(pd.Index(table[name])):
+            raise ValueError(f"the table's index and a column are both called {name!r}: rename one")
+    return table.drop(columns=repeated).reset_index()

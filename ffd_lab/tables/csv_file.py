@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from ffd_lab._files import PathLike, check_version, plain_newlines, read_exactly, write_text
+from ffd_lab.tables.columns import with_index
 from ffd_lab.tables.numbers import is_number, with_decimal_points
 
 VERSION = 2
@@ -40,7 +41,7 @@ _FORMULA = re.compile(r"['=+\-@\t\r]")
 
 
 def write(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table, whole or not at all. An index is written unless it only numbers the rows."""
+    """Write a table, whole or not at all. An index of integers with no name is left out."""
     write_text(path, to_text(table))
 
 
@@ -62,10 +63,7 @@ def to_text(table: pd.DataFrame) -> str:
             "a table has one header row, and this one's is grouped. Join the names first, as in "
             "table.columns = table.columns.map('_'.join)"
         )
-    names = table.index.names
-    is_labelled = not (any(names) or pd.api.types.is_integer_dtype(table.index) or table.empty)
-    if is_labelled or any(name and name not in table for name in names):
-        table = table.reset_index()
+    table = with_index(table)
     guarded = _map_text(table, _guarded)
     unguarded, text = (x.to_csv(index=False, lineterminator="\n") for x in (table, guarded))
     version = 1 if unguarded == text else 2  # earlier releases can then read most tables
@@ -103,7 +101,7 @@ def read(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
 
 
 def _parsed(text: str, path: PathLike) -> pd.DataFrame:
-    cells = _cells(text, path)
+    cells, separator = _cells(text, path)
     versions = cells.pop(_VERSION_COLUMN)
     if versions.isna().any():
         raise ValueError(
@@ -118,13 +116,15 @@ def _parsed(text: str, path: PathLike) -> pd.DataFrame:
     others = [name for name in cells if name not in _NAMES]
     for name in others:
         _check_no_error_value(cells[name], path)
-    for name, column in with_decimal_points(cells[others], path).items():
-        cells[name] = _typed(column)
+    # Semicolons come from countries that write 32.768 for 32768.
+    plain = with_decimal_points(cells[others].join(versions), path, "," + "." * (separator == ";"))
+    for name in others:
+        cells[name] = _typed(plain[name])
     return _map_text(cells, lambda x, _: x.removeprefix("'")) if (numbers == 2).any() else cells
 
 
-def _cells(text: str, path: PathLike) -> pd.DataFrame:
-    """All as text, from the header row on, with no empty row or unnamed empty column."""
+def _cells(text: str, path: PathLike) -> tuple[pd.DataFrame, str]:
+    """All as text, from the header row on, with no empty row or column; and the separator."""
     if not _ENDS_PLAINLY.search(text[: 1 << 16]):  # else a return can only be a cell's own
         text = plain_newlines(text)
     if not (header := _HEADER.search(text[: 1 << 16])):
@@ -146,7 +146,7 @@ def _cells(text: str, path: PathLike) -> pd.DataFrame:
         names = [name.lower() for name in names]
     if len(set(names)) < len(names) or _VERSION_COLUMN not in names:
         raise ValueError(f"{path} is damaged: its columns are {names}")
-    return rows.iloc[1:].set_axis(names, axis=1).reset_index(drop=True)
+    return rows.iloc[1:].set_axis(names, axis=1).reset_index(drop=True), options["sep"]
 
 
 def _check_no_error_value(column: pd.Series, path: PathLike) -> None:

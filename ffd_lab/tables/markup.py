@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ffd_lab._checks import check_choice, check_integer
-from ffd_lab.tables.columns import EMPTY
+from ffd_lab.tables.columns import EMPTY, with_index
 from ffd_lab.tables.columns import label as usual_label
 
 ByColumn: TypeAlias = Mapping[Any, str]
@@ -30,6 +30,8 @@ _LATEX = {sign: "\\" + sign for sign in "&%$#_{}"} | {
     "–": "--",
     "≤": r"$\le$",
     "≥": r"$\ge$",
+    "≠": r"$\neq$",
+    "✓": r"$\surd$",
     "≈": r"$\approx$",
     "→": r"$\to$",
 }
@@ -129,8 +131,7 @@ def _cells(
         decimals = [name for name, x in table.items() if best and pd.api.types.is_float_dtype(x)]
         others = re.compile(r"value|(.*_)?(low|high)")
         best = {name: best for name in decimals if not others.fullmatch(str(name))}
-    if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
-        table = table.reset_index()
+    table = with_index(table)
     for option, given in (("best", best), ("headers", headers), ("plus_minus", plus_minus)):
         for name in given if isinstance(given, Mapping) else ():
             check_choice(f"a column in {option}", name, list(table))

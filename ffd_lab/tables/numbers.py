@@ -18,10 +18,11 @@ def _pattern(decimal: str, group: str) -> re.Pattern[str]:
 _STYLES = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
-def with_decimal_points(cells: pd.DataFrame, path: PathLike) -> pd.DataFrame:
+def with_decimal_points(cells: pd.DataFrame, path: PathLike, doubted: str = ",") -> pd.DataFrame:
     """Text cells, with those columns that hold numbers rewritten as Python writes them.
 
-    The whole table has one decimal mark. If no number settles which, 1,234 is refused.
+    The whole table has one decimal mark. If no number settles which, one such as 1,234 is refused
+    if its mark is among the `doubted`.
     """
     only: dict[str, str] = {}  # for each mark, a number that only it can explain
     numeric, unsettled = [], None
@@ -34,14 +35,14 @@ def with_decimal_points(cells: pd.DataFrame, path: PathLike) -> pd.DataFrame:
             fits = [mark for mark, style in _STYLES.items() if style.fullmatch(word)]
             if len(fits) == 1:
                 only.setdefault(fits[0], f"{word!r} in {name}")
-            elif "," in word:
-                unsettled = f"{word!r} in {name}"
+            elif set(doubted) & set(word):
+                unsettled = f"{word!r} in {name}, where the {'comma' if ',' in word else 'point'}"
     if len(only) == 2:
         raise ValueError(f"{path} mixes decimal points and commas: {' and '.join(only.values())}")
     if unsettled and not only:
         raise ValueError(
-            f"{path} has {unsettled}, where the comma may mark decimals or thousands: save it "
-            "with decimal points and no thousands separator"
+            f"{path} has {unsettled} may mark decimals or thousands: save it "
+            "with commas between the columns, decimal points and no thousands separator"
         )
     mark, group = (",", ".") if "," in only else (".", ",")
     rewrite = str.maketrans(mark, ".", group + _SPACES)
