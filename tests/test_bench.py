@@ -74,3 +74,9 @@ def test_building_and_decoding_need_little_more_than_the_packed_cache():
     ratios = [ratio for _, ratio, _ in cpu_check.peak_memory(32768, 1)]
     assert len(ratios) == 2
     assert all(0.9 < ratio < 1.2 for ratio in ratios)
+
+
+def test_fast_keeps_the_share_that_was_asked_for():
+    sizes = {"tokens": [4096], "kept": [0.05, 0.4, 1], "shapes": ["smollm2"], "rounds": 1}
+    table = ffd.bench.run(**sizes, config=ffd.Config.fast(), backend="cpu", progress=False)
+    np.testing.assert_allclose(table.kept, sizes["kept"], atol=0.01)

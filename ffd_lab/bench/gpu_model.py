@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 from ffd_lab.bench import baselines, decoders, machine
 from ffd_lab.bench.decoders import Timed
 from ffd_lab.bench.tokens import fastest, summary
+from ffd_lab.bench.workloads import least_delta
 from ffd_lab.config import Config
 from ffd_lab.hf import enable, graph, hooks, models
 
@@ -32,14 +33,13 @@ _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 1, "initializer_range
 _WEIGHT_BYTES, _TOKEN_BYTES = 16e9, 32 * 8 * 128 * 4  # of Llama-8B, and of its dense cache
 _LONGEST, _SHORTEST = 1 << 18, 1 << 12
 _KEPT = 0.05
-_LARGEST_DELTA = 16.0
 
 
 def rows(log: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """With no GPU, a tiny model goes through `generate()` in the interpreter, untimed."""
     on_gpu = torch.cuda.is_available()
     sizes, tokens, steps, halvings = (
-        (_LLAMA_8B, _fitting(), 32, 8) if on_gpu else (_TINY, 140, 2, 1)
+        (_LLAMA_8B, _fitting(), 32, 10) if on_gpu else (_TINY, 140, 2, 1)
     )
     if on_gpu and tokens < _SHORTEST:
         log("A model of Llama-8B's shape does not fit on this card, and was left out.")
@@ -47,12 +47,10 @@ def rows(log: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     model, prefilled = _random(sizes, tokens - steps - 1, "cuda" if on_gpu else "cpu")
     ids = np.random.default_rng(0).integers(sizes["vocab_size"], size=tokens).tolist()
     trial, sparse = ids[: tokens - steps + 2], partial(decoders.sparse, model, prefilled)
-    low, high = 0.0, _LARGEST_DELTA
-    for _ in range(halvings):
-        middle = (low + high) / 2
-        kept = sparse(Config.fast(middle), trial, backend="triton").kept
-        low, high = (middle, high) if kept < _KEPT else (low, middle)
-    config, truth = Config.fast(high), decoders.stock(model, prefilled, trial).logits
+    delta = least_delta(
+        lambda x: sparse(Config.fast(x), trial, backend="triton").kept >= _KEPT, halvings
+    )
+    config, truth = Config.fast(delta), decoders.stock(model, prefilled, trial).logits
     form, dense = fastest("dense attention", decoders.dense(model, prefilled, False), trial, truth)
     contenders = {
         ("generate", "stock"): partial(decoders.stock, model, prefilled, ids),

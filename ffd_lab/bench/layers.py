@@ -21,9 +21,6 @@ from ffd_lab.reference.explain import relative_error
 from ffd_lab.reference.reads import total
 from ffd_lab.traces import Trace
 
-_LARGEST_DELTA = 40.0
-_HALVINGS = 12  # which find δ to a hundredth of a nat
-
 
 def on_trace(
     trace: Trace,
@@ -76,18 +73,15 @@ def _at_error(
         outputs = [_arrays.to_numpy(result.output).astype(np.float64) for result in step(delta)]
         return float(np.mean(list(map(relative_error, outputs, truths))))
 
-    low, high = 0.0, _LARGEST_DELTA
-    if (least := error_at(high)) > error:
+    if (least := error_at(workloads.LARGEST_DELTA)) > error:
         raise ValueError(f"{preset} cannot reach error={error:g}: its least is {least:.3g}")
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        low, high = (low, middle) if error_at(middle) <= error else (middle, high)
-    reads = total(result.reads for result in step(high))
-    row = {"preset": preset, "delta": high, "error": error_at(high)}
+    found = workloads.least_delta(lambda delta: error_at(delta) <= error)
+    reads = total(result.reads for result in step(found))
+    row = {"preset": preset, "delta": found, "error": error_at(found)}
     small = KVCache.from_arrays(
         first.k[:, :, :WARM_TOKENS], first.v[:, :, :WARM_TOKENS], config, "cpu"
     )
-    contender = Contender(partial(step, high), partial(decode, queries[0], small, delta=high))
+    contender = Contender(partial(step, found), partial(decode, queries[0], small, delta=found))
     return row | {"kept": reads.kept_fraction, "traffic": reads.traffic}, contender
 
 

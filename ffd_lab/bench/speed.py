@@ -1,5 +1,6 @@
 """The benchmark: for each workload, find the fastest dense form, then race FFD against it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ffd_lab._files import PathLike
 from ffd_lab.bench import machine, workloads
 from ffd_lab.bench.clock import Clock, Contender, CpuClock, GpuClock, NoClock, race
 from ffd_lab.bench.rivals import Rivals
-from ffd_lab.bench.workloads import SHAPES, WARM_TOKENS, Workload
+from ffd_lab.bench.workloads import SHAPES, WARM_TOKENS, Workload, least_delta
 from ffd_lab.config import Config, check_config
 from ffd_lab.kernels.cache import KVCache
 from ffd_lab.kernels.decode import decode
@@ -130,8 +131,9 @@ class Bench:
         small_q, small, _ = self._build(workload, 1, WARM_TOKENS)
         _, first_call_s = self.clock.seconds(lambda: decode(small_q, small))
         q, cache, build_s = self._build(workload, batch)
-        result = decode(q, cache)
-        ffd = Contender(lambda: decode(q, cache), lambda: decode(small_q, small))
+        delta = self._delta(q, cache, workload.labels["target_kept"])
+        result = decode(q, cache, delta=delta)
+        ffd = Contender(lambda: decode(q, cache, delta=delta), lambda: decode(small_q, small))
         finalists = self.rivals.finalists(workload, screened, batch)
         ours, *dense = race(self.clock, [ffd, *finalists.values()], self.rounds)
         best = int(np.argmin(np.median(dense, axis=1)))
@@ -141,6 +143,7 @@ class Bench:
             **workload.columns(),
             "batch": batch,
             "kept": result.kept_fraction,
+            "delta": delta,
             "speedup": np.median(dense[best]) / ms,
             **_spread("ffd", ours),
             **_spread("dense", dense[best]),
@@ -155,6 +158,14 @@ class Bench:
             "append_us": self._append_seconds(workload, cache, batch) * 1e6,
             "dense_forms_ms": "; ".join(f"{n} {d} {t:.4g}" for (n, d), t in screened.items()),
         }
+
+    def _delta(self, q: torch.Tensor, cache: KVCache, kept: float | None) -> float:
+        """Needles raise a threshold that follows the total weight, so there δ sets the share."""
+        if kept is None or self.config.pseudo_max != "sampled":
+            return self.config.delta
+        if kept == 1 or isinstance(self.clock, NoClock):
+            return math.inf
+        return least_delta(lambda x: decode(q, cache, delta=x).kept_fraction >= kept)
 
     def _build(
         self, workload: Workload, batch: int, tokens: int | None = None

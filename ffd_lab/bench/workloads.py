@@ -1,6 +1,6 @@
 """The inputs that the benchmark times."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from ffd_lab.config import Config
 
 # Hq, Hkv and D.
 SHAPES = {"llama-8b": (32, 8, 128), "smollm2": (9, 3, 64), "one-kv-head": (8, 1, 128)}
+LARGEST_DELTA = 40.0
 WARM_TOKENS = 2048  # of the problem that a contender warms up on: enough to wake its threads
 
 
@@ -64,6 +65,15 @@ def recorded(trace: traces.Trace) -> Iterator[Workload]:
         shape = names.get((q.shape[1], k.shape[1], k.shape[3]), "other")
         data = trace.info.get("model") or trace.info.get("source")
         yield Workload({"data": data, "shape": shape, "layer": layer, "target_kept": None}, q, k, v)
+
+
+def least_delta(is_enough: Callable[[float], bool], halvings: int = 12) -> float:
+    """By bisection. Twelve halvings find it to a hundredth of a nat."""
+    low, high = 0.0, LARGEST_DELTA
+    for _ in range(halvings):
+        middle = (low + high) / 2
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
+    return high
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
