@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from ffd_lab.hf.attention import WHOLE_LAYERS
 from ffd_lab.hf.models import Unsupported
 
 _PROMPT = 4  # tokens, and then one step
+_feed = partial(models.feed, hooked=False)  # a user's hook on the model may count its passes
 _SHARES = "shares keys and values with another layer"
 
 
@@ -130,7 +132,7 @@ class _Watcher:
         return call.dense()
 
     def logits(self, model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        first, cache = models.feed(model, ids[:, :-1], None)
+        first, cache = _feed(model, ids[:, :-1], None)
         update, updates = cache.update, list[tuple[int, Any]]()
 
         def noting(k: Any, v: Any, layer_idx: int, *more: Any, **options: Any) -> Any:
@@ -138,7 +140,7 @@ class _Watcher:
             return given
 
         cache.update, self._updates = noting, updates
-        return torch.cat([first, models.feed(model, ids[:, -1:], cache)[0]]), cache
+        return torch.cat([first, _feed(model, ids[:, -1:], cache)[0]]), cache
 
     def layout(self, model: Any, cache: Any) -> Layout:
         found: dict[int, Layer] = {}
@@ -196,11 +198,11 @@ def _unpackable(call: hooks.Call, stored: Any, given: Any) -> str | None:
 
 def _stock(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, Any]:
     try:
-        first, cache = models.feed(model, ids[:, :-1], None)
+        first, cache = _feed(model, ids[:, :-1], None)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise Unsupported(f"{type(model).__name__} cannot read token ids alone: {cause}") from error
-    return torch.cat([first, models.feed(model, ids, None)[0]]), cache
+    return torch.cat([first, _feed(model, ids, None)[0]]), cache
 
 
 def _why_unreached(model: Any, has_failed: bool) -> str | None:

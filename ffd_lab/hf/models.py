@@ -201,12 +201,14 @@ def inputs(model: Any, ids: torch.Tensor, cache: Any) -> dict[str, Any]:
     return found
 
 
-def feed(model: Any, ids: torch.Tensor, cache: Any, **more: Any) -> tuple[torch.Tensor, Any]:
+def feed(
+    model: Any, ids: torch.Tensor, cache: Any, hooked: bool = True, **more: Any
+) -> tuple[torch.Tensor, Any]:
     """Run ids [B, n] after `cache`. Returns the last position's logits [B, vocabulary] and it."""
     name = cache_argument(model)
     only_last = "logits_to_keep" in inspect.signature(model.forward).parameters
     options = {"logits_to_keep": 1} if only_last else {}
-    output = model(**inputs(model, ids, cache) | options | more)
+    output = (model if hooked else model.forward)(**inputs(model, ids, cache) | options | more)
     return output.logits[:, -1], getattr(output, name, None)
 
 

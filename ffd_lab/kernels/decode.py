@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from ffd_lab import _arrays
 from ffd_lab._arrays import Array
 from ffd_lab._checks import check_deltas, check_scale
+from ffd_lab.config import Config
 from ffd_lab.kernels.cache import KVCache
-from ffd_lab.kernels.store import Step, Store
+from ffd_lab.kernels.store import Step
 from ffd_lab.reference.reads import Reads
 
 
@@ -37,16 +38,17 @@ def decode(
     delta = store.config.delta if delta is None else check_deltas(delta, q.shape[1])
     if sink_logits is not None:
         _arrays.check_sink_logits(sink_logits, q.shape[1])
-    return Result(store.step(q, check_scale(scale, store.head_dim), delta, sink_logits), q, store)
+    step = store.step(q, check_scale(scale, store.head_dim), delta, sink_logits)
+    return Result(step, q, store.config)
 
 
 class Result:
     """The outcome of `decode`. Arrays have q's array type and device, and `output` [B, Hq, D] has
     its dtype too."""
 
-    def __init__(self, step: Step, q: Array, store: Store) -> None:
+    def __init__(self, step: Step, q: Array, config: Config) -> None:
         self.output = _arrays.like(step.output, q, _arrays.dtype_name(q))
-        self._step, self._reads = step, store.counter(step)
+        self._step, self._reads = step, step.counter(config)
 
     # Nothing below is remembered, since each replay of a CUDA graph changes it.
     @property

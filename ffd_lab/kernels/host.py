@@ -88,7 +88,7 @@ class HostStore(Store):
                 mass[b, h] = skipped
         skipped_mass = mass.reshape(self.batch, -1) if config.compensate else None
         tallies = np.array([Tally.of(kept[b], n, config) for b, n in enumerate(self.lengths)])
-        return Step(output.reshape(q.shape), kept.copy, tallies, skipped_mass)
+        return Step(output.reshape(q.shape), kept.copy, tallies, self.kv_heads, skipped_mass)
 
     def select(self, sequences: list[int]) -> None:
         used = max(self.lengths) // self.config.page_size + 1

@@ -24,7 +24,12 @@ class Step(NamedTuple):
     output: Array  # [B, Hq, D]
     kept: Callable[[], np.ndarray]  # gives bool [B, Hkv, blocks of the longest sequence]
     tallies: Array  # integers [B, 3], a `Tally` each. A negative length is a fault.
+    kv_heads: int
     skipped_mass: Array | None = None  # [B, Hq]
+
+    def counter(self, config: Config) -> Callable[[], Reads]:
+        """A function that gives what the step read. It keeps only a few numbers alive."""
+        return partial(_count, self.tallies, self.kv_heads, self.output.shape[2], config)
 
 
 class Store(ABC):
@@ -103,10 +108,6 @@ class Store(ABC):
     def current_lengths(self) -> list[int]:
         """`lengths`, brought up to date if a device may have appended by itself."""
         return self.lengths
-
-    def counter(self, step: Step) -> Callable[[], Reads]:
-        """A function that gives what the step read. It keeps only a few numbers alive."""
-        return partial(_count, step.tallies, self.kv_heads, self.head_dim, self.config)
 
     def leave_graph(self) -> None:  # noqa: B027
         """Note that no CUDA graph uses the arrays any more."""

@@ -107,7 +107,8 @@ class CpuStore(HostStore):
             _arrays.check_finite("q", given, KEY_LIMIT)  # names the cause
         skipped = np.ndarray((batch, heads), np.float32, mass) if self.config.compensate else None
         blocks = partial(_blocks, kept, self.kv_heads, lengths, self.config)
-        return Step(output, blocks, np.ndarray((batch, 3), np.int64, tallies), skipped)
+        counted = np.ndarray((batch, 3), np.int64, tallies)
+        return Step(output, blocks, counted, self.kv_heads, skipped)
 
     def reserve(self, tokens: int) -> None:
         super().reserve(tokens)

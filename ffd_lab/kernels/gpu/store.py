@@ -101,7 +101,8 @@ class TritonStore(Store):
             launch = self._launcher("step", key, capturing, TritonStore._prepare_step, heads)
             output, marks, tallies, mass = launch(q, scale, deltas, sink_logits)
         output = output if q is given else output.view(given.dtype)
-        return Step(output, partial(_expand_marks, marks, tallies, self._shape), tallies, mass)
+        kept = partial(_expand_marks, marks, tallies, self._shape)
+        return Step(output, kept, tallies, self.kv_heads, mass)
 
     def _prepare_step(self, heads: int) -> Callable:
         shape = self.shape(heads // self.kv_heads)
