@@ -1,5 +1,7 @@
 """What the columns of result tables are called in figures and papers, and what kind each is."""
 
+from typing import Any
+
 import pandas as pd
 
 LABELS = {
@@ -46,7 +48,7 @@ def with_index(table: pd.DataFrame) -> pd.DataFrame:
     index = table.index
     if not any(index.names) and (pd.api.types.is_integer_dtype(index) or index.empty):
         return table
-    repeated = [name for name in index.names if name is not None and name in table]
+    repeated: list[Any] = [name for name in index.names if name is not None and name in table]
     for name in repeated:
         if not index.get_level_values(name).equals(pd.Index(table[name])):
             raise ValueError(f"the table's index and a column are both called {name!r}: rename one")

@@ -63,8 +63,8 @@ def of_step(
 
     choose = bind(threshold.choose_kernel, (rows,), cache, chosen, S)
     known = cache, chosen, maxima
-    limits = {"num_warps": warps, "maxnreg": _MOST_REGISTERS}  # else it may spill to stay at 128
-    ends = bind(threshold.ends_kernel, (rows, shape.pieces), *known, *parts, S, **limits)
+    roomy = {"num_warps": warps, "maxnreg": _MOST_REGISTERS}  # else it may spill to stay at 128
+    ends = bind(threshold.ends_kernel, (rows, shape.pieces), *known, *parts, S, **roomy)
     limits = {"num_warps": warps, "maxnreg": registers}
     split = bind(kernel.split_kernel, (rows, splits), *known, skipped, *parts, S, **limits)
     compensate = bind(
