@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     print(f"ffd_lab {ffd_lab.__version__}, {system}")
-    print("Each back end decodes a small case. The first time, compiling takes half a minute.\n")
+    print("Each back end decodes a small case.\n")
     checks: dict[str, Callable[[], str]] = {
         "reference": _reference,
         "cpu": _cpu,
