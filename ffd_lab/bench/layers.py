@@ -32,7 +32,7 @@ def on_trace(
     """Time the CPU kernel on a trace's last step, with the δ that gives each preset that `error`.
 
     `over_read` is the speed-up over merely reading a 16-bit dense cache, which no dense attention
-    can beat. `over_dense` is that over torch's fastest form.
+    can beat. `over_dense` is that over the fastest dense form.
     """
     if not isinstance(trace, Trace):
         raise ValueError(f"trace must be a Trace, got {type(trace).__name__}")
