@@ -22,6 +22,8 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 _OPTIONS = {"enable_fp_fusion": True}  # Triton's default is due to change
+# By default the interpreter repeats integer arithmetic in 64 bits, for a check that it never makes.
+_INTERPRETER_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 Grid = tuple[int, ...]
 _LOCK = RLock()  # `triton.language` and the driver are patched for every thread
 _core = tl.core  # for `_sees_the_whole_language`
@@ -124,7 +126,12 @@ class Interpreter(Device):
     processors = 1
 
     def launch(self, kernel: JITFunction, grid: Grid, *arguments: Any, **options: Any) -> None:
-        with _LOCK, patch.object(JITFunction, "__call__", _interpret), np.errstate(all="ignore"):
+        with (
+            _LOCK,
+            patch.object(JITFunction, "__call__", _interpret),
+            patch.object(interpreter.interpreter_builder, "options", _INTERPRETER_OPTIONS),
+            np.errstate(all="ignore"),
+        ):
             scope = interpreter._patch_lang(_sees_the_whole_language)
             try:
                 interpreter.InterpretedFunction(kernel.fn)[grid](*arguments)
