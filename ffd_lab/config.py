@@ -147,8 +147,7 @@ class Config:
 
     @classmethod
     def lean(cls, delta: float = 5.0, **changes: Any) -> Self:
-        """`centered`, for the fewest bytes: single tokens, compensation, and a cut that ignores
-        the sink."""
+        """`centered`, with single tokens, compensation, and a cut that ignores the sink."""
         choices: dict[str, Any] = {
             "block_size": 1,
             "pseudo_max": "recent",
