@@ -76,6 +76,13 @@ def like(x: Array, model: Array, dtype: str | None = None) -> Array:
     return x if x.dtype == kind and x.device == model.device else x.to(model.device, kind)
 
 
+def read_only(x: np.ndarray) -> np.ndarray:
+    """A view of `x` that cannot be written to."""
+    view = x.view()
+    view.flags.writeable = False
+    return view
+
+
 def check_array(name: str, x: Any, axes: tuple[str, ...]) -> None:
     """`x` is a floating-point array with these `axes`, of which only T may be empty."""
     if (not isinstance(x, np.ndarray) and not is_tensor(x)) or hasattr(x, "mask"):

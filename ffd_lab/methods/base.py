@@ -20,6 +20,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from ffd_lab import _legacy, reference
+from ffd_lab._arrays import read_only
 from ffd_lab._checks import check_integer, check_number
 from ffd_lab.config import Config
 from ffd_lab.methods import parts
@@ -465,11 +466,10 @@ class Ranked(Method):
 def _frozen(x: Any) -> Any:
     """With its arrays read-only, since every value of the knob is given the same scan."""
     if isinstance(x, np.ndarray):
-        x = x.view()
-        x.flags.writeable = False
-    elif type(x) is dict:
+        return read_only(x)
+    if type(x) is dict:
         return MappingProxyType({key: _frozen(item) for key, item in x.items()})
-    elif isinstance(x, tuple | list):
+    if isinstance(x, tuple | list):
         return getattr(x, "_make", tuple)(map(_frozen, x))
     return x
 

@@ -15,13 +15,6 @@ Fetch: TypeAlias = Callable[[np.ndarray | slice], tuple[np.ndarray, np.ndarray]]
 _FEW = 0.3  # below this share, gathering tokens is quicker than reading them all
 
 
-def block_sizes(tokens: int, size: int) -> np.ndarray:
-    """The number of tokens in each block: [blocks]."""
-    sizes = np.full(-(-tokens // size), size)
-    sizes[-1] -= -tokens % size
-    return sizes
-
-
 def tokens_in(kept: np.ndarray, size: int, tokens: int) -> int:
     """The number of tokens in the blocks of bool [blocks]."""
     missing = -tokens % size if kept[-1] else 0

@@ -133,14 +133,9 @@ class Calibration(FFD):
         head = {"format": _FORMAT, "version": VERSION, "info": self._facts() | named}
         head["config"] = _stored(self.config)
         head["checksum"] = self._checksum()
-        rows = [
-            f'    "{layer}": {json.dumps([min(x, _ALL) for x in self.deltas(layer, len(each))])}'
-            for layer, each in self.delta.items()
-        ]
-        text = (
-            json.dumps(head, indent=2)[:-2] + ',\n  "delta": {\n' + ",\n".join(rows) + "\n  }\n}\n"
-        )
-        write_text(path, text)
+        rows = ",\n".join(f'    "{n}": {json.dumps(self._stored_deltas(n))}' for n in self.delta)
+        opening = json.dumps(head, indent=2).removesuffix("\n}")
+        write_text(path, opening + ',\n  "delta": {\n' + rows + "\n  }\n}\n")
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -169,11 +164,11 @@ class Calibration(FFD):
         edited = stored.get("checksum", found._checksum()) != found._checksum()
         return replace(found, info=found._facts(changed=True)) if edited else found
 
+    def _stored_deltas(self, layer: int) -> list[float]:
+        return [min(x, _ALL) for x in self.deltas(layer, len(self.delta[layer]))]
+
     def _checksum(self) -> int:
-        deltas = [
-            [min(x, _ALL) for x in self.deltas(n, len(each))]
-            for n, each in sorted(self.delta.items())
-        ]
+        deltas = [self._stored_deltas(layer) for layer in sorted(self.delta)]
         return crc32(json.dumps([list(_stored(self.config).values()), deltas]).encode())
 
     def _facts(self, changed: bool = False) -> dict[str, Any]:

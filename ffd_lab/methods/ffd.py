@@ -95,9 +95,8 @@ class FFD(Method):
         room = ((0, 0), (0, len(always) - scan.scores.shape[1]))
         scores = np.pad(scan.scores, room, constant_values=-np.inf)
         notes = Notes(None, always, scan.notes.length)
-        return Scan(
-            scores, head._scanned.get(self.name, 0), scan.block_size, scan.pseudo_max, notes
-        )
+        nbytes = head._scanned.get(self.name, 0)
+        return Scan(scores, nbytes, scan.block_size, scan.pseudo_max, notes)
 
     def scan(self, head: Head) -> Scan:
         """Its bytes are all that a step reads whatever it keeps, so include the tail's."""
@@ -105,9 +104,8 @@ class FFD(Method):
         scores, judged_by = self._scan_pages(head)
         tail = head.q @ head.k[scores.shape[1] :].T
         by_block = block_max(np.hstack([judged_by, tail]), size)
-        found = Scan(
-            by_block, self._own_scan_bytes(head), size, self._pseudo_max(head, scores, tail)
-        )
+        pseudo_max = self._pseudo_max(head, scores, tail)
+        found = Scan(by_block, self._own_scan_bytes(head), size, pseudo_max)
         head._scanned[self.name] = found.nbytes
         notes = Notes(scores, self._ends_of_text(head, size), len(head.k), found)
         return found._replace(notes=notes)
@@ -139,9 +137,8 @@ class FFD(Method):
         tokens, dim = head.k.shape
         size = stored_bytes(tokens, dim, self._config, self._bits(dim))
         if extra := self._extra_scan_bits(dim):  # the channels that are not scanned take it too
-            size += (
-                self._paged_store.sealed(head) * extra * (1 - self._scanned_share(dim)) * dim / 8
-            )
+            unscanned = 1 - self._scanned_share(dim)
+            size += self._paged_store.sealed(head) * extra * unscanned * dim / 8
         return size
 
     # Its config
@@ -179,11 +176,8 @@ class FFD(Method):
 
     def _check_definition(self) -> None:
         check_config(self.config)
-        unused = [
-            x
-            for x in ("quantize", "scan_bits", "threshold", "choose")
-            if not self._overrides_hook(x)
-        ]
+        hooks = ("quantize", "scan_bits", "threshold", "choose")
+        unused = [hook for hook in hooks if not self._overrides_hook(hook)]
         for name, member in vars(type(self)).items():
             if callable(member) and not hasattr(FFD, name):
                 for hook in get_close_matches(name, unused, 1, 0.85):
@@ -375,10 +369,10 @@ class FFD(Method):
         if self._adds_mean(head, scan):
             for_scan += 2 * self._paged_store.mean_values(head).size
 
-        for_threshold = 0.0
+        for_threshold = 0.0  # FFD's own pseudo-max is paid for, if the rule still uses it
         original: Any = getattr(scan.notes, "original", None)
-        has_own_mark = original and np.array_equal(original.pseudo_max, np.asarray(scan.pseudo_max))
-        if has_own_mark and not self._replaced_parts.select:
+        is_ffds = original and np.array_equal(original.pseudo_max, np.asarray(scan.pseudo_max))
+        if is_ffds and not self._replaced_parts.select:
             keys = attended.copy()
             keys[:sealed] |= reads.read_for_threshold(sealed, _changed(config, ("block_size", 1)))
             scanned = min(sealed, _PAGES_SCANNED_FOR.get(config.pseudo_max, 0) * config.page_size)

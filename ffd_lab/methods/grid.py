@@ -116,9 +116,8 @@ def _with_each_part(entries: list[_Entry], lists: Mapping[str, list[Any]]) -> li
         rules = [entry.rule for entry in entries]
         before, entries = entries, []
         for entry in before:
-            is_users_setting = part in entry.rule.settings() and not isinstance(
-                entry.rule, Combined
-            )
+            is_combined = isinstance(entry.rule, Combined)
+            is_users_setting = part in entry.rule.settings() and not is_combined
             if is_users_setting or not applies(part, entry.rule, rules):
                 entries.append(entry)
                 continue
@@ -126,9 +125,8 @@ def _with_each_part(entries: list[_Entry], lists: Mapping[str, list[Any]]) -> li
                 rule = combine(entry.rule, **{part: x})
                 is_named = entry.name not in (None, entry.rule.name)
                 name = f"{entry.name}{suffix({part: x})}" if is_named else None
-                entries.append(
-                    _Entry(name, rule, entry.wants_range or rule.knob != entry.rule.knob)
-                )
+                has_new_knob = rule.knob != entry.rule.knob
+                entries.append(_Entry(name, rule, entry.wants_range or has_new_knob))
     return entries
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from ffd_lab._arrays import read_only
 from ffd_lab.methods.blocks import weights_of
 
 T = TypeVar("T")
@@ -36,10 +37,7 @@ class GrowingArray:
         self.count = min(self.count, count)
 
     def first(self, count: int) -> np.ndarray:
-        """A read-only view."""
-        view = self._buffer[:count]
-        view.flags.writeable = False
-        return view
+        return read_only(self._buffer[:count])
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +70,13 @@ class Head:
 
     def __post_init__(self) -> None:
         for name in ("q", "k", "v", "history"):  # the next rule is given the same arrays
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, _read_only(getattr(self, name)))
+            if (x := getattr(self, name)) is not None:
+                object.__setattr__(self, name, read_only(np.asarray(x, np.float64)))
 
     @cached_property
     def exact(self) -> np.ndarray:
         """The true scores [G, T]. A rule that selects by them has read every key."""
-        return _read_only(self.q @ self.k.T)
+        return read_only(self.q @ self.k.T)
 
     @property
     def weights(self) -> np.ndarray:
@@ -134,9 +132,3 @@ def _fitted(k: np.ndarray, v: np.ndarray, fit: Callable[..., Any], *arguments: A
     found = np.empty(1, object)
     found[0] = fit(k[0], *arguments)
     return found
-
-
-def _read_only(x: np.ndarray) -> np.ndarray:
-    view = np.asarray(x, np.float64).view()
-    view.flags.writeable = False
-    return view

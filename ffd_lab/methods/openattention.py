@@ -9,7 +9,7 @@ import numpy as np
 from ffd_lab import reference
 from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.methods.base import Attended, Parts, Scan
-from ffd_lab.methods.blocks import count_of
+from ffd_lab.methods.blocks import count_of, weights_of
 from ffd_lab.methods.head import Head, from_prompt
 from ffd_lab.methods.indexed import (
     Codebook,
@@ -170,9 +170,7 @@ def _errors(q: np.ndarray, clusters: _Clusters) -> np.ndarray:
     variance = q**2 @ (clusters.squares / counts - means**2).clip(min=0).T
     log_weights = q @ means.T + variance / 2 + np.log(counts.T)
     log_weights[:, clusters.counts == 0] = log_weights.min()
-    weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True))
-    shares = weights / weights.sum(axis=1, keepdims=True)
-    return (shares * _erf(np.sqrt(variance / 2))).sum(axis=0)
+    return (weights_of(log_weights) * _erf(np.sqrt(variance / 2))).sum(axis=0)
 
 
 class _Index:

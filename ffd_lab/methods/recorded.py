@@ -45,18 +45,8 @@ class Recording(NamedTuple):
         for i in self.order() if only is None else [only]:
             seen = self.positions[i] + 1
             past = None if self.history is None else self.history[i, index, :seen]
-            yield (
-                i,
-                Head(
-                    groups[i],
-                    keys[:seen],
-                    values[:seen],
-                    past,
-                    *place,
-                    summaries,
-                    sink_logits=sinks,
-                ),
-            )
+            arrays = groups[i], keys[:seen], values[:seen], past
+            yield i, Head(*arrays, *place, summaries, sink_logits=sinks)
 
 
 def needed_by(rule: Method, trace: Trace, layer: int, steps: Sequence[int]) -> list[Recording]:

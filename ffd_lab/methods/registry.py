@@ -20,9 +20,7 @@ from ffd_lab.methods.calibrated import Calibration
 from ffd_lab.methods.combined import CHOICES, SUFFIXES, Combined
 from ffd_lab.methods.fathom import Fathom
 from ffd_lab.methods.identity import as_cell, assignments
-from ffd_lab.methods.indexed import VAttention
 from ffd_lab.methods.openattention import OpenAttention
-from ffd_lab.methods.peers import KIVI, TidalDecode
 from ffd_lab.methods.presets import Narrow, Preset
 
 MethodLike: TypeAlias = Method | type[Method] | Config | str | os.PathLike[str]
@@ -44,12 +42,12 @@ _BUILT_IN: dict[str, Method] = {
         peers.SparQTuned(),
         peers.Twilight(),
         peers.BLASST(),
-        KIVI(),
+        peers.KIVI(),
         indexed.DoubleSparsity(),
         indexed.PQCache(),
-        VAttention(),
+        indexed.VAttention(),
         indexed.RaBitQCache(),
-        TidalDecode(),
+        peers.TidalDecode(),
         Fathom(),
         OpenAttention(),
         peers.OracleTopK(),

@@ -165,9 +165,8 @@ class Runner:
             return
         scan = first._checked_scan(head)
         every_other = np.arange(scan.scores.shape[1])[None] % 2 == 0
-        if digest(scan) != digest(last._checked_scan(head)) or digest(
-            first.attend(head, scan, every_other)
-        ) != digest(last.attend(head, scan, every_other)):
+        outputs = (digest(rule.attend(head, scan, every_other)) for rule in (first, last))
+        if digest(scan) != digest(last._checked_scan(head)) or len(set(outputs)) > 1:
             raise ValueError(
                 f"{first.name} declares shared_scan, but its scan or attend changes with "
                 f"{first.knob}, or from call to call"

@@ -98,19 +98,17 @@ def best(
         of: The figure that `error` is a level of, such as "kl". A "score" must reach it.
     """
     level = check_number("error", error, 0)
-    if (
-        check_choice("of", of, (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)) in HIGHER_IS_BETTER
-        and level == 0.05
-    ):
+    check_choice("of", of, (*LOWER_IS_BETTER, *HIGHER_IS_BETTER))
+    if of in HIGHER_IS_BETTER and level == 0.05:
         warn(f"{of} need only reach 0.05, which is the default for an error: give its own level")
     keys = list(dict.fromkeys([*([by] if isinstance(by, str) else by), "method"]))
-    points = Fronts(table, keys, of, cost)
-    rows = points.rows
+    fronts = Fronts(table, keys, of, cost)
+    rows = fronts.rows
     within = rows[rows[of] >= level if of in HIGHER_IS_BETTER else rows[of] <= level]
     winners = within.sort_values([cost, of], kind="stable").drop_duplicates(keys)
     if "setting" not in winners or "error" in winners:  # an evaluation has named its own
         winners = winners.assign(setting=[_name(x) for _, x in winners.iterrows()])
-    every = points.points.table.loc[~points.points.is_dense, keys].drop_duplicates()
+    every = fronts.points.table.loc[~fronts.points.is_dense, keys].drop_duplicates()
     found = every.merge(winners, how="left", on=keys)
     if missing := list(found.method[found.setting.isna()].unique()):
         warn(f"no measured setting of {', '.join(missing)} reaches {of} {level:g}")

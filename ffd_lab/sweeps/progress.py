@@ -129,7 +129,7 @@ class Progress:
         return table
 
     def _families_to_check(self, path: Path, stored_id: Any) -> list[int]:
-        """Refuse a file whose id shows it to be another sweep's. The id cannot speak for these."""
+        """The families that only measuring can confirm. A file of another sweep is refused."""
         stored, ours = str(stored_id).split("-"), list(self._parts.values())
         pairs = zip(self._parts.items(), stored, strict=False)
         other = [name for (name, part), theirs in pairs if part != theirs and name != "code"]
@@ -176,9 +176,8 @@ def _rows_of(plan: Plan, table: pd.DataFrame, key: Key) -> np.ndarray:
     """A unit's FIGURES in a table, which may have been sorted anew: [rows, FIGURES]."""
     i, layer, j = key
     point = plan.families[j][0].columns()
-    rows = table[table.layer == layer]
-    for name, x in (("trace", plan.inputs[i].name), ("method", point["method"])):
-        rows = rows[rows[name] == x]
+    is_place = (table.trace == plan.inputs[i].name) & (table.layer == layer)
+    rows = table[is_place & (table.method == point["method"])]
     if not (rows.variant == point["variant"]).any():
         point = _legacy.as_described(point)
     rows = rows[rows.variant == point["variant"]]
@@ -188,7 +187,7 @@ def _rows_of(plan: Plan, table: pd.DataFrame, key: Key) -> np.ndarray:
 
 
 def _has_figures(plan: Plan, table: pd.DataFrame, key: Key) -> bool:
-    """Also if its rows are not there at all, which is then found to differ."""
+    """Whether a unit is not left empty. One whose rows are missing counts, and so differs."""
     rows = _rows_of(plan, table, key)
     return not (len(rows) and np.isnan(rows).all())
 

@@ -16,7 +16,8 @@ def step_positions(
         if spread or lengths is not None:
             raise ValueError("spread and lengths take a number of steps, and not their positions")
         return sorted(set(check_integers("steps", steps, 0, length - 1)))
-    count, found = check_integer("steps", steps, low=1), set[int]()
+    count = check_integer("steps", steps, low=1)
+    found: set[int] = set()
     for end in [length] if lengths is None else check_integers("lengths", lengths, 1, length):
         if spread and not count <= Config.page_size <= end:
             raise ValueError(

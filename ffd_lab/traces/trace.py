@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ffd_lab import _arrays, reference
-from ffd_lab._arrays import Array
+from ffd_lab._arrays import Array, read_only
 from ffd_lab._checks import check_choice, check_integer, check_integers, check_scale
 from ffd_lab._files import PathLike
 from ffd_lab.config import Config
@@ -75,7 +75,7 @@ class Trace:
         latest = self._latest
         if latest is None or latest[0] != layer:
             q, k, v, scale = self._read(layer)
-            latest = self._latest = layer, Layer(_read_only(q), _read_only(k), _read_only(v), scale)
+            latest = self._latest = layer, Layer(read_only(q), read_only(k), read_only(v), scale)
         return latest[1]
 
     def release(self) -> None:
@@ -90,7 +90,7 @@ class Trace:
         q, k, _, _ = self.layer(layer)
         if self._read_history is None:
             raise ValueError("this trace has no attention history: capture it with history=True")
-        return _read_only(_history(self._read_history(layer), q, k))
+        return read_only(_history(self._read_history(layer), q, k))
 
     def sink_logits(self, layer: int) -> np.ndarray | None:
         """The logit [Hq] that joins each head's softmax with no value, if the model has one."""
@@ -318,9 +318,3 @@ def _header(
     if not isinstance(info, Mapping):
         raise ValueError(f"info must be a dictionary, got {info!r}")
     return positions, tokens, token_ids, info
-
-
-def _read_only(x: np.ndarray) -> np.ndarray:
-    view = x.view()
-    view.flags.writeable = False
-    return view
