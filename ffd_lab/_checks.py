@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_WORTH_CHECKING = 1 << 24  # bytes. Asking the system takes longer than small work does.
 
 
 class MissingDependencyError(ImportError, ValueError):
@@ -80,7 +81,7 @@ def check_integers(
 
 def check_memory(what: str, nbytes: float) -> None:
     """Refuse what cannot fit, rather than have the system kill the process halfway."""
-    if nbytes > (available := _free_bytes()):
+    if nbytes > _WORTH_CHECKING and nbytes > (available := _free_bytes()):
         raise ValueError(
             f"{what} needs {nbytes / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free"
         )

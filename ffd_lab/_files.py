@@ -30,8 +30,7 @@ def read_exactly(path: PathLike, encoding: str | None = None, *, choice: bool = 
 
     `choice` says whether the user has a way to name an encoding.
     """
-    if (size := Path(path).stat().st_size) > 1 << 26:
-        check_memory(f"reading {path}", 3 * size)
+    check_memory(f"reading {path}", 3 * Path(path).stat().st_size)
     data = Path(path).read_bytes()
     marked = json.detect_encoding(data)
     marked = "utf-8" if marked.endswith(("-le", "-be")) else marked  # those are guesses

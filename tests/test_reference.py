@@ -1,4 +1,6 @@
 import math
+import re
+import tracemalloc
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import dense, peaked
 
-from ffd_lab import Config, reference
+from ffd_lab import Config, _checks, methods, reference, traces
+from ffd_lab.methods.explained import explain_head
 
 
 def column(*keys):
@@ -168,3 +171,44 @@ def test_the_scan_predicts_its_own_noise():
     np.testing.assert_allclose(
         errors.std(axis=1), reference.scan_noise(q, pages).mean(axis=1), rtol=0.05
     )
+
+
+def test_a_step_that_no_machine_could_explain_is_refused_before_it_is_read():
+    k = np.broadcast_to(np.float16(1), (1, 8, 10**10, 128))
+    with pytest.raises(ValueError, match=r"explaining a step on 10,000,000,000 tokens needs .* GB"):
+        reference.explain(np.ones((1, 8, 128)), k, k, Config.fast())
+
+
+WAYS_TO_EXPLAIN = {
+    "arrays": lambda trace: reference.explain(*trace.inputs(0), Config.paper()),
+    "config": lambda trace: trace.explain(Config.fast(), 0),
+    "preset": lambda trace: trace.explain("lean", 0),
+    "peer": lambda trace: trace.explain("quest", 0),
+    "index": lambda trace: trace.explain("lean+kv8", 0),
+    "state": lambda trace: trace.explain("tidal", 0),
+    "head": lambda trace: explain_head(methods.get("kivi"), methods.head_of(trace, 0)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_EXPLAIN)
+def test_explaining_stays_within_the_free_memory_or_is_refused(way, monkeypatch):
+    def run(limit):
+        """What is explained or refused, in words, and the peak of what was allocated."""
+        traced = tracemalloc.get_traced_memory
+        monkeypatch.setattr(_checks, "_free_bytes", lambda: limit - traced()[0])
+        tracemalloc.start()
+        try:
+            return repr(WAYS_TO_EXPLAIN[way](trace)), traced()[1]
+        except ValueError as error:
+            return str(error), traced()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(_checks, "_WORTH_CHECKING", 0)
+    trace = traces.synthetic(4100, query_heads=16, kv_heads=4, head_dim=64)
+    _, needed = run(math.inf)
+    assert run(1.6 * needed)[0].startswith("Explanation")
+    for share in (0.1, 0.5, 0.9):
+        message, peak = run(share * needed)
+        assert re.search("tokens.* needs .* GB of memory", message)
+        assert peak < share * needed

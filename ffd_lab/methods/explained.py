@@ -11,8 +11,13 @@ from ffd_lab.methods.base import Method
 from ffd_lab.methods.head import Head
 from ffd_lab.methods.registry import MethodLike, get
 from ffd_lab.methods.running import Choice, Outcome, Runner, describe_choice
-from ffd_lab.reference.explain import Decision, Explanation
+from ffd_lab.reference.explain import Decision, Explanation, check_fits
 from ffd_lab.traces import Trace
+
+# Bytes for each number of the keys: a head's keys and values in float64, and the most that a
+# built-in rule adds while it runs on that head.
+_HEAD_BYTES = 16
+_RULE_BYTES = 32
 
 
 def explain(trace: Trace, method: MethodLike, layer: int, step: int) -> Explanation:
@@ -23,13 +28,15 @@ def explain(trace: Trace, method: MethodLike, layer: int, step: int) -> Explanat
     steps = len(trace.positions)
     layer = check_choice("layer", check_integer("layer", layer), trace.layers)
     step = check_integer("step", step, -steps, steps - 1) % steps
+    q, k, _, _ = trace.layer(layer)
+    check_fits((1, len(k), trace.positions[step] + 1, k.shape[2]), q.shape[1], _HEAD_BYTES)
     rule.warn_if_other(trace.info.get("model"))
     recorded.warn_if_steps_skip(trace, rule)
     recordings = recorded.needed_by(rule, trace, layer, [step])
     runner = Runner([rule], detailed=True)
     results = []
     for i, head in recorded.in_model_order(recordings):
-        outcome, choice = runner.run_one(head)
+        outcome, choice = _run(runner, head)
         if (head.layer, recordings[0].steps[i]) == (layer, step):
             results.append((head, outcome, choice))
     runner.warn_if_changed()
@@ -38,7 +45,13 @@ def explain(trace: Trace, method: MethodLike, layer: int, step: int) -> Explanat
 
 def explain_head(rule: Method, head: Head) -> Explanation:
     """Of one KV head, under a rule with no state."""
-    return _explanation(rule, [(head, *Runner([rule], detailed=True).run_one(head))])
+    return _explanation(rule, [(head, *_run(Runner([rule], detailed=True), head))])
+
+
+def _run(runner: Runner, head: Head) -> tuple[Outcome, Choice]:
+    """Rules differ in what they keep of each head, so memory is checked again before the next."""
+    check_fits((1, 1, *head.k.shape), len(head.q), _RULE_BYTES)
+    return runner.run_one(head)
 
 
 def _explanation(rule: Method, results: Sequence[tuple[Head, Outcome, Choice]]) -> Explanation:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ffd_lab._checks import check_integer, warn
+from ffd_lab._checks import check_integer, check_memory, warn
 from ffd_lab.methods.base import Method
 from ffd_lab.methods.head import Head
 from ffd_lab.traces import Layer, Trace, check_trace
@@ -37,6 +37,7 @@ class Recording(NamedTuple):
     def heads(self, index: int, only: int | None = None) -> Iterator[tuple[int, Head]]:
         """KV head `index` at each step in `order`, or at `only` one. They share summaries."""
         q, k, v, scale = self.arrays
+        check_memory(f"a KV head of {k.shape[1]:,} tokens in float64", 16 * k[index].size)
         groups = q.astype(np.float64).reshape(len(q), len(k), -1, q.shape[2])[:, index] * scale
         keys, values = k[index].astype(np.float64), v[index].astype(np.float64)
         place = (self.layer, index, len(k))

@@ -1,12 +1,14 @@
 """One decode step with everything in between laid open, beside the dense truth."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ffd_lab._arrays import Array, checked_sink_logits
+from ffd_lab._arrays import Array, check_array, checked_sink_logits
+from ffd_lab._checks import check_memory
 from ffd_lab.config import Config, check_config
 from ffd_lab.reference import selection
 from ffd_lab.reference.attention import grouped_inputs, weights_with_sink
@@ -15,6 +17,7 @@ from ffd_lab.reference.reads import Bits, Reads, count_reads, total
 from ffd_lab.reference.step import sparse_attention
 
 MATTERS_WITHIN = 5.0  # nats of the true maximum, for a rule that has no δ to say so
+_BYTES_PER_SCORE = 64  # a head's scores and weights are held in up to eight float64 forms
 
 
 def explain(
@@ -27,8 +30,11 @@ def explain(
     sink_logits: Array | None = None,
 ) -> "Explanation":
     """Run one step on q [B, Hq, D] and unquantized k, v [B, Hkv, T, D], as `decode` would."""
+    check_array("k", k, ("B", "Hkv", "T", "D"))
+    check_array("q", q, ("B", "Hq", "D"))
+    check_fits(k.shape, q.shape[1], 20 if check_config(config).value_bits == 16 else 27)
     groups, k, v = grouped_inputs(q, k, v, scale)
-    sealed = k.shape[-2] - k.shape[-2] % check_config(config).page_size
+    sealed = k.shape[-2] - k.shape[-2] % config.page_size
     pages = seal(k[..., :sealed, :], config)
     scores = selection.score(groups, pages, k[..., sealed:, :], config, sink=k)
     exact = groups @ k.astype(np.float64).mT
@@ -38,6 +44,14 @@ def explain(
     weights = weights_with_sink(exact, sink_logits)
     dense = weights @ v.astype(np.float64)
     return Explanation(config, scores, exact, weights, values, dense, sink_logits)
+
+
+def check_fits(key_shape: tuple[int, ...], query_heads: int, bytes_per_number: float) -> None:
+    """Refuse a step on keys [B, Hkv, T, D] whose float64 copies and scores would not fit."""
+    batch, _, tokens, _ = key_shape
+    for_scores = _BYTES_PER_SCORE * batch * query_heads * tokens
+    nbytes = bytes_per_number * math.prod(key_shape) + for_scores
+    check_memory(f"explaining a step on {tokens:,} tokens", nbytes)
 
 
 class Decision(NamedTuple):
