@@ -173,3 +173,31 @@ def test_finding_a_phrase_and_the_heads_that_attend_to_it(example):
     x = np.ones((1, 5, 2))
     split = traces.from_arrays(x[:, :1], x, x, tokens=["a ", "", "", "🦭", "!"])
     assert split.find("🦭") == [range(1, 4)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "phrase", "places"),
+    [
+        ("灯塔的|密|\n|码是|，|", "密码", [(1, 4)]),
+        ("灯塔的|||密|码||是", "密\n码", [(1, 5)]),
+        ("码是|１２|３", "是 123", [(0, 3)]),
+        ("รหัส|\u200b|ผ่าน|คือ", "รหัสผ่าน", [(0, 3)]),
+        ("ไป|ท|ี||่||ไหน", "ที", [(1, 5)]),
+        ("قال| كَلِ|مَة|ُ| السر", "\u200fكلمة", [(1, 4)]),
+        ("ﻻ| שָׁ|לוֹם", "لا שלום", [(0, 3)]),
+        ("می|\u200c|خواهم", "میخواهم", [(0, 3)]),
+        ("cafe|\u0301| café| cafe", "CAFÉ", [(0, 2), (2, 3)]),
+        ("cafe|\u0301| café| cafe", "cafe", [(3, 4)]),
+        ("한| 하|が|か", "하", [(1, 2)]),
+        ("Straße| İz|mir", "STRASSE izmir", [(0, 3)]),
+        ("pass| word", "password", []),
+        ("pass|word", "pass word", []),
+    ],
+)
+def test_finding_a_phrase_in_any_script(tokens, phrase, places):
+    tokens = tokens.split("|")
+    x = np.ones((1, len(tokens), 2))
+    trace = traces.from_arrays(x[:, :1], x, x, tokens=tokens)
+    assert trace.find(phrase) == [range(*place) for place in places]
+    with pytest.raises(ValueError, match="some words"):
+        trace.find(" \u200f")

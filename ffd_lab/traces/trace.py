@@ -1,6 +1,5 @@
 """A trace: what attention saw in some layers of a model, at some decode steps of one text."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from ffd_lab._files import PathLike
 from ffd_lab.config import Config
 from ffd_lab.reference.attention import weights_with_sink
 from ffd_lab.traces import file
+from ffd_lab.traces.search import places_of
 
 
 class Attention(NamedTuple):
@@ -125,20 +125,13 @@ class Trace:
         return explain(self, config, layer, step)
 
     def find(self, phrase: str) -> list[range]:
-        """The tokens of each place where `phrase` stands, in any letter case or line breaks."""
+        """The tokens of each place where `phrase` stands, in any letter case or line breaks.
+
+        Unicode's equivalent forms match, and so do Arabic and Hebrew with or without their vowels.
+        """
         if self.tokens is None:
             raise ValueError("this trace has no text to search")
-        if not isinstance(phrase, str) or not phrase.strip():
-            raise ValueError(f"phrase must be some words, got {phrase!r}")
-        ends = np.cumsum([len(token) for token in self.tokens])
-        pattern = r"\s+".join(map(re.escape, phrase.split()))
-        places = []
-        for match in re.finditer(pattern, self.text(), re.IGNORECASE):
-            first, last = np.searchsorted(ends, [match.start(), match.end() - 1], "right").tolist()
-            while first and not self.tokens[first - 1]:  # of one character, only the last has text
-                first -= 1
-            places.append(range(first, last + 1))
-        return places
+        return places_of(phrase, self.tokens)
 
     def heads_attending(self, phrase: str) -> list[Attention]:
         """Each layer and query head with its weight on `phrase`, the strongest first.
