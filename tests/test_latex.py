@@ -1,5 +1,6 @@
 """Tables and figures as they go into a paper with two columns."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -74,3 +75,28 @@ def test_our_tables_and_figures_fit_a_paper(tmp_path):
 def test_signs_as_they_are_typed_work_in_mathematics_too():
     text = to_latex(PLAIN, caption=r"$δ≤5%$ or $7\%$", math=True)
     assert r"\caption{$\delta \le 5\%$ or $7\%$}" in text
+
+
+def test_negative_numbers_get_a_minus_sign_and_text_keeps_its_hyphen():
+    columns = {"top-1": [-0.5, -math.inf], -2: [-3, 4], "mixed": [-1.5, "-x"], "zero": [-1e-9, 0.5]}
+    table = pd.DataFrame(columns)
+    lines = to_latex(table, digits=1).splitlines()
+    assert lines[2] == r"top-1 & $-$2 & mixed & zero \\"
+    assert lines[4:6] == [r"$-$0.5 & $-$3 & $-$1.5 & 0.0 \\", r"$-$$\infty$ & 4 & -x & 0.5 \\"]
+    assert "| -0.5 | -3 | -1.5 | 0.0 |" in to_markdown(table, digits=1)
+
+
+def test_the_worst_of_a_figure_is_never_bold():
+    def bold(table, best):
+        return re.findall(r"\*\*(.*?)\*\*", to_markdown(table, digits=2, best=best))
+
+    names = ["kl", "traffic", "top1", "score_difference", "speedup", "mine"]
+    table = pd.DataFrame([[0.1, 0.2, 0.3, 0.4, 0.5, 0.6], [1.1, 1.2, 1.3, 1.4, 1.5, 1.6]])
+    table.columns = names
+    assert bold(table, "min") == ["0.10", "0.20", "0.60"]
+    assert bold(table, "max") == ["1.30", "1.40", "1.50", "1.60"]
+    assert bold(table, {"kl": "min", "top1": "max"}) == ["0.10", "1.30"]
+    rows = pd.DataFrame({"method": ["a", "b"], "traffic": 0.1, "score": [0.7, 0.9], "kept": 1})
+    rows = rows.assign(variant="default", value=1, samples=1, failure=None)
+    scores = ffd.sweeps.error_at(rows, 0.1, error="score")
+    assert (bold(scores, "min"), bold(scores, "max")) == ([], ["0.90"])

@@ -1,4 +1,6 @@
-"""What the columns of result tables are called in figures and papers."""
+"""What the columns of result tables are called in figures and papers, and which end is good."""
+
+from ffd_lab._intervals import COSTS, HIGHER_IS_BETTER, LOWER_IS_BETTER
 
 LABELS = {
     "kept": "share kept",
@@ -29,3 +31,13 @@ EMPTY = {"rule": "never", "grid": "off grid"}  # by what fell short, in `traffic
 
 def label(column: object) -> str:
     return LABELS.get(str(column), str(column).replace("_", " "))
+
+
+def better_end(column: object) -> str | None:
+    """Whether the "min" or the "max" of a figure is its best, or None if that is not known."""
+    name = str(column).removesuffix("_difference")
+    if name in (*HIGHER_IS_BETTER, "mass_estimate") or name.endswith(("speedup", "_per_s")):
+        return "max"
+    if name in (*LOWER_IS_BETTER, *COSTS, "cache_share") or name.endswith(("_traffic", "_ms")):
+        return "min"
+    return None

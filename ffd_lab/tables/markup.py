@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from ffd_lab._checks import check_choice, check_integer
-from ffd_lab.tables.columns import EMPTY
+from ffd_lab.tables.columns import EMPTY, better_end
 from ffd_lab.tables.columns import label as usual_label
 from ffd_lab.tables.csv_file import with_index
 
@@ -52,10 +53,15 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])")
 class _Dialect(NamedTuple):
     escape: Callable[[str], str]
     bold: str  # with %s for the text
+    minus: str
     math: bool
 
     def text(self, x: object) -> str:
         return self.escape(" ".join(_words(x).split()))
+
+    def value(self, x: object, words: str) -> str:
+        """A cell or a heading `x`, written as `words`. A negative number gets a minus sign."""
+        return self.text(re.sub("^-", self.minus, words) if isinstance(x, Real) else words)
 
     def own_text(self, x: object) -> str:
         """A caption or a heading that the user wrote, which may hold mathematics."""
@@ -89,8 +95,9 @@ def to_latex(
         plus_minus: True writes each column that has `NAME_low` and `NAME_high` as x ± the farther
             of the two, or as a range where that would reach below zero and the interval does not.
             A dictionary gives columns the column that holds their ±.
-        best: "min" or "max" sets the best of each column of decimals in bold. A dictionary does so
-            for some columns.
+        best: "min" or "max" sets the best of each column of decimals in bold, but passes over
+            figures that are better the other way, such as "score" under "min". A dictionary gives
+            each column its own.
         headers: True writes columns' names in words. A dictionary does too, and gives some yours.
         label: For \\ref.
         math: Whether what stands between two $ in the caption and your `headers` is mathematics.
@@ -104,7 +111,7 @@ def to_latex(
         raise ValueError(
             f"label takes a caption, and only letters, digits and _:./-, got {label!r}"
         )
-    dialect = _Dialect(_as_latex, r"\textbf{%s}", check_choice("math", math, (False, True)))
+    dialect = _Dialect(_as_latex, r"\textbf{%s}", "−", check_choice("math", math, (False, True)))
     header, rows, numeric = _cells(table, dialect, digits, plus_minus, best, headers)
     first, *others = [" & ".join(row) + r" \\" for row in (header, *rows)]
     columns = "".join("r" if right else "l" for right in numeric)
@@ -140,7 +147,7 @@ def to_markdown(
     math: bool = False,
 ) -> str:
     """A table in GitHub's Markdown. Text stays text. The options are those of `to_latex`."""
-    dialect = _Dialect(lambda x: _MARKDOWN.sub(r"\\\g<0>", x), "**%s**", math)
+    dialect = _Dialect(lambda x: _MARKDOWN.sub(r"\\\g<0>", x), "**%s**", "-", math)
     header, rows, numeric = _cells(table, dialect, digits, plus_minus, best, headers)
     rule = ["---:" if right else "---" for right in numeric]
     title = "" if caption is None else f"**Table:** {dialect.own_text(caption)}\n\n"
@@ -173,8 +180,7 @@ def _cells(
         raise ValueError(f"table must be a pandas DataFrame, got {type(table).__name__}")
     digits = check_integer("digits", digits, 0, 17)
     if not isinstance(best, Mapping):
-        decimals = [name for name, x in table.items() if pd.api.types.is_float_dtype(x)]
-        best = {name: best for name in decimals if best and not _NEVER_BEST.fullmatch(str(name))}
+        best = dict.fromkeys(_columns_best_at(best, table), best) if best else {}
     index = table.index
     causes = table.attrs.get("empty", {})  # these two are by (index, column), from `traffic_at`
     bounds = table.attrs.get("bounds", {})
@@ -192,7 +198,7 @@ def _cells(
             if missing:
                 yield dialect.text(EMPTY.get(causes.get((index[i], name)), "–"))
                 continue
-            cell = dialect.text(texts[i])
+            cell = dialect.value(values.iloc[i], texts[i])
             if texts[i] in winners:
                 cell = dialect.bold % cell
             if sign := bounds.get((index[i], name)):
@@ -214,6 +220,18 @@ def _formatted(values: pd.Series, digits: int, has_interval: bool) -> list[str]:
     if not has_interval and np.all(values.dropna() % 1 == 0):
         digits = 0
     return [f"{x:z.{digits}f}".replace("inf", "∞") if pd.notna(x) else "" for x in values]
+
+
+def _columns_best_at(end: str, table: pd.DataFrame) -> list[Hashable]:
+    """The columns of decimals, less those whose best is known not to be their "min" or "max"."""
+    check_choice("best", end, ("min", "max"))
+    found: list[Hashable] = []
+    for name, values in table.items():
+        figure = table.attrs.get("cells") if isinstance(name, float) else name  # a level's column
+        is_figure = pd.api.types.is_float_dtype(values) and not _NEVER_BEST.fullmatch(str(name))
+        if is_figure and better_end(figure) in (end, None):
+            found.append(name)
+    return found
 
 
 def _best_rows(values: pd.Series, best: str) -> list[int]:
@@ -263,11 +281,11 @@ def _header(
     if isinstance(headers, Mapping) and name in headers:
         return dialect.own_text(headers[name])
     if headers is False:
-        return dialect.text(name)
+        return dialect.value(name, _words(name))
     words = usual_label(_words(name))
     if levels_of and isinstance(name, float):
         words = f"at {_short_label(levels_of)} {name:g}"
-    return dialect.text(_capital(words))
+    return dialect.value(name, _capital(words))
 
 
 def _what_cells_are(table: pd.DataFrame, headers: bool | ByColumn) -> str:
