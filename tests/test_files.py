@@ -80,6 +80,7 @@ def test_a_table_that_a_spreadsheet_saved_again(tmp_path, how):
     ("rows", "message"),
     [
         ("1,234;1\n", "'1,234' in x, where the comma may mark decimals or thousands"),
+        ("1,234%;1\n", "may mark decimals or thousands"),
         ("0,5;1\n0.5;1\n", "mixes decimal points and commas"),
         ("1;1\n2", "row 2 is cut short"),
         ("1;3\n", "format version 3"),
@@ -90,6 +91,23 @@ def test_a_table_that_cannot_be_read_rightly(tmp_path, rows, message):
     (path := tmp_path / "a.csv").write_text("x;format_version\n" + rows)
     with pytest.raises(ValueError, match=message):
         tables.read(path)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["4.20%", "100%", "0.5"], [0.042, 1, 0.5]),
+        (["4,20\u00a0%", "−1.234,5 %"], [0.042, -12.345]),
+        (["−3", "4"], [-3, 4]),
+        (["−2.5", "1.5E−07", "−inf", "1’234.5"], [-2.5, 1.5e-7, -np.inf, 1234.5]),
+    ],
+)
+def test_percentages_and_minus_signs_are_numbers_unless_written_as_text(tmp_path, cells, numbers):
+    path = tmp_path / "a.csv"
+    path.write_text("x;format_version\n" + "".join(f"{x};1\n" for x in cells), "utf-8")
+    assert tables.read(path).x.tolist() == numbers
+    tables.write(pd.DataFrame({"x": cells}), path)
+    assert tables.read(path).x.tolist() == cells
 
 
 @pytest.mark.parametrize("text", ["a,b\n1,2\n", ""])
@@ -344,7 +362,7 @@ def test_a_file_of_one_head_keeps_its_tokens_and_load_points_to_from_file(tmp_pa
 
 
 AWKWARD = st.sampled_from(
-    ["007", "1,5", "True", "wahr", "nan", "#N/A", "1e3", "", " ", "\r", "a\r\nb"]
+    ["007", "1,5", "True", "wahr", "nan", "#N/A", "1e3", "5%", "%", "−1", "", " ", "\r", "a\r\nb"]
 )
 TEXT = AWKWARD | st.text(" \t\r\n\",;|'=-#.01aé", max_size=6)
 

@@ -28,13 +28,14 @@ _FALSE = {"false", "falsch", "faux", "falso", "onwaar", "ложь"}
 _ERROR_VALUE = re.compile(r"#[^\s#]+[!?]|#N[/.]?[ABDV]|#{3,}|Err:\d+")
 _ENDS_PLAINLY = re.compile(rf'{_VERSION_COLUMN}"?\n')
 _FORMULA = re.compile(r"['=+\-@\t\r]")
-_SPACES = " \u00a0\u202f'"  # these may part thousands in any country
+_SPACES = " \u00a0\u2009\u202f'’"  # these may part thousands in any country
+_SIGN = "[-+−]?"
 _NUMBERS = {  # by decimal mark
     mark: re.compile(
         rf"""\s*(?:
-            (?:[-+]?[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+ | [-+]?\d*)  # grouped or not
-            (?:[{mark}]\d+)? (?:e[-+]?\d+)? (?<=\d)
-            | [-+]?inf
+            {_SIGN} (?:[1-9]\d{{0,2}}(?:[{thousands}{_SPACES}]\d{{3}})+ | \d*)  # grouped or not
+            (?:[{mark}]\d+)? (?: (?:e{_SIGN}\d+)? (?<=\d) | (?<=\d) [{_SPACES}]? % )
+            | {_SIGN} inf
         )\s*""",
         re.I | re.VERBOSE,
     )
@@ -246,7 +247,8 @@ def _with_decimal_points(cells: pd.DataFrame, path: PathLike, doubted: str) -> p
             "with commas between the columns, decimal points and no thousands separator"
         )
     mark, group = (",", ".") if "," in only else (".", ",")
-    rewrite = str.maketrans(mark, ".", group + _SPACES)
+    # An exponent gives the float nearest to 4.2%, which dividing by 100 need not.
+    rewrite = str.maketrans({mark: ".", "−": "-", "%": "e-2"} | dict.fromkeys(group + _SPACES, ""))
     return cells.assign(**{str(name): cells[name].str.translate(rewrite) for name in numeric})
 
 
