@@ -10,6 +10,7 @@ from ffd_lab.course import contest, exercises, puzzles, solutions, triton_puzzle
 from ffd_lab.course.judging import PUZZLES, Answer, Unfinished, Verdict
 
 PUZZLES["fewest_bytes"] = contest.OPEN_PUZZLE  # last, as it builds on all the others
+_OUR_MODULES = (solutions.__name__, f"{__package__}.triton_solutions")
 _lent: set[str] = set()  # our answers that have been called since the last check began
 
 
@@ -71,10 +72,7 @@ def judge(name: str, answer: Answer) -> Verdict:
 
 
 def is_ours(answer: Answer) -> bool:
-    return getattr(answer, "__module__", "") in (
-        solutions.__name__,
-        f"{__package__}.triton_solutions",
-    )
+    return getattr(answer, "__module__", "") in _OUR_MODULES
 
 
 def builds_on(name: str, answer: Answer) -> dict[str, Answer]:

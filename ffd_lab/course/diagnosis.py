@@ -81,9 +81,8 @@ def describe_error(error: BaseException, hint: str = "") -> str:
     place = f" at `{lines[-1]}`" if lines else ""
     message = str(error).partition("\n")[0].rstrip(". ")
     advice = next((words for sign, words in _ADVICE.items() if sign in message), "")
-    return f"It raised {type(error).__name__}{place}: {message[:200]}. {advice} {hint}".replace(
-        "  ", " "
-    )
+    raised = f"It raised {type(error).__name__}{place}: {message[:200]}."
+    return " ".join(filter(None, [raised, advice, hint]))
 
 
 def brief(x: Any) -> str:

@@ -45,7 +45,7 @@ def dense_step(rng: Rng) -> Cases:
             "That is an average of the keys. Average the values.": attention(scores, k)[0],
         }
         expected = attention(scores, v)[0]
-        return Case((q[:], dense_cache(k, v)), expected, hint, {} if hint else mistakes, 4 * k.size)
+        return Case((q, dense_cache(k, v)), expected, hint, {} if hint else mistakes, 4 * k.size)
 
     for offset in (0, 1000, -1000):
         q, k, v = random_head(rng, 40, offset)
@@ -131,28 +131,17 @@ def _split_case(
             "It begins at token 0, and not at start.": over(0, stop),
         }
     if q.ndim == 2 and not hint:
-        across = np.exp(scores - np.logaddexp.reduce(scores, axis=0))
+        across = np.exp(scores - np.logaddexp.reduce(scores, axis=0)) @ v[start:stop]
+        one_total = output * np.exp(lse - np.logaddexp.reduce(lse))[:, None]
         mistakes |= {
-            "Its softmax runs across the heads. It belongs along the tokens.": (
-                across @ v[start:stop],
-                ...,
-            ),
+            "Its softmax runs across the heads. It belongs along the tokens.": (across, ...),
             "Every head gets the same output. Give each its own state.": (output[[0] * G], ...),
-            "The heads share one total. Each has its own softmax.": (
-                output * np.exp(lse - np.logaddexp.reduce(lse))[:, None],
-                ...,
-            ),
+            "The heads share one total. Each has its own softmax.": (one_total, ...),
         }
     arguments = (q, dense_cache(k, v), start, stop)
     token_bytes = 2 * k.shape[1]
-    return Case(
-        arguments,
-        (output, lse),
-        hint,
-        mistakes,
-        2 * (stop - start) * token_bytes,
-        PAGE * token_bytes,
-    )
+    budget = 2 * (stop - start) * token_bytes
+    return Case(arguments, (output, lse), hint, mistakes, budget, PAGE * token_bytes)
 
 
 @puzzle(returns="output, lse", thrift="Load only the split's own tokens, and each of them once.")
@@ -168,21 +157,15 @@ def merge_splits(rng: Rng) -> Cases:
         q, k, v = random_head(rng, 40, offset)
         pieces = zip(np.split(k @ q[0], edges), np.split(v, edges), strict=True)
         outputs, lses = map(np.array, zip(*(attention(*x) for x in pieces), strict=True))
-        mistakes = (
-            {}
-            if hint
-            else {
-                "The splits count equally. Weight each by exp(lse).": outputs.mean(axis=0),
-                "That is the outputs' sum. Weight each by its share of exp(lse).": outputs.sum(
-                    axis=0
-                ),
-                "An lse is a logarithm. Weight each split by exp(lse).": lses
-                @ outputs
-                / lses.sum(),
-                _NOT_DIVIDED: np.exp(lses - lses.max()) @ outputs,
-            }
-        )
-        yield Case((outputs, lses), attention(k @ q[0], v)[0], hint, mistakes)
+        summed = outputs.sum(axis=0)
+        by_lse = lses @ outputs / lses.sum()
+        mistakes = {
+            "The splits count equally. Weight each by exp(lse).": outputs.mean(axis=0),
+            "That is the outputs' sum. Weight each by its share of exp(lse).": summed,
+            "An lse is a logarithm. Weight each split by exp(lse).": by_lse,
+            _NOT_DIVIDED: np.exp(lses - lses.max()) @ outputs,
+        }
+        yield Case((outputs, lses), attention(k @ q[0], v)[0], hint, {} if hint else mistakes)
 
 
 @puzzle(returns="outputs, lses", thrift="Load each page once, and use it for all G heads.")
@@ -238,14 +221,12 @@ def pack_codes(rng: Rng) -> Cases:
     brackets = "Mind that Python reads a + b << 2 as (a + b) << 2."
     for codes in (np.array([[1, 2, 3, 0, 0, 0, 1, 3]]), rng.integers(4, size=(PAGE, D))):
         fours = codes.reshape(len(codes), -1, 4)
+        apart = codes.reshape(len(codes), 4, -1).mT @ [1, 4, 16, 64]
         overlap = np.bitwise_or.reduce(fours << np.arange(4), axis=-1)
         mistakes = {
             "The order of bits is reversed. The first code is lowest.": fours @ [64, 16, 4, 1],
             "The codes overlap. Each has two bits, so shift by 0, 2, 4, 6.": overlap,
-            "A byte holds four neighbouring channels. Yours are D / 4 apart.": codes.reshape(
-                len(codes), 4, -1
-            ).mT
-            @ [1, 4, 16, 64],
+            "A byte holds four neighbouring channels. Yours are D / 4 apart.": apart,
         }
         yield Case((codes.astype(np.uint8),), fours @ [1, 4, 16, 64], brackets, mistakes)
 
@@ -297,12 +278,12 @@ def build_cache(rng: Rng) -> Cases:
         k = np.vstack([*pages, tail_k])
         v = rng.normal(size=k.shape)
         whole = np.rint(residual)
+        wrapped = (whole - 1.5 * 254 + 128) % 256 - 128  # as a cast to int8 leaves it
         residuals = {
             "The residual has the wrong sign. It is the key less its level.": -whole,
             "The residuals are cut off. Round them before you cast.": np.trunc(residual),
             "The residuals are all 0. Their unit is step / 254.": 0 * whole,
-            "A level has a 1.5 in it: center + step × (code − 1.5).": (whole - 381 + 128) % 256
-            - 128,
+            "A level has a 1.5 in it: center + step × (code − 1.5).": wrapped,
         }
         mistakes = {words: _Arrays(residual=x) for words, x in residuals.items()}
         packed = codes.reshape(2, PAGE, -1, 4) @ [1, 4, 16, 64]
@@ -326,19 +307,15 @@ def fold_query(rng: Rng) -> Cases:
 
 def scan_mistakes(head: Sealed) -> dict[str, np.ndarray]:
     packed = head.arrays["codes"]
-    apart = np.concatenate([packed >> shift & 3 for shift in SHIFTS], axis=-1)
-    unmasked = (packed[..., None] >> SHIFTS).reshape(head.v.shape)
+    backwards = head.scan_of(unpacked(packed, SHIFTS[::-1]))
+    apart = head.scan_of(np.concatenate([packed >> shift & 3 for shift in SHIFTS], axis=-1))
+    unmasked = head.scan_of((packed[..., None] >> SHIFTS).reshape(head.v.shape))
+    no_offset = head.scores_of(head.step * unpacked(packed))
     return {
-        "It unpacks in the wrong order of bits. The first code is lowest.": head.scan_of(
-            unpacked(packed, SHIFTS[::-1])
-        ),
-        "A byte's codes are neighbours. Yours end up D / 4 apart.": head.scan_of(apart),
-        "After the shift, the higher codes are still there. Mask them with & 3.": head.scan_of(
-            unmasked
-        ),
-        "The offset is missing. Add it to each of a head's scores.": head.scores_of(
-            head.step * unpacked(packed)
-        ),
+        "It unpacks in the wrong order of bits. The first code is lowest.": backwards,
+        "A byte's codes are neighbours. Yours end up D / 4 apart.": apart,
+        "After the shift, the higher codes are still there. Mask them with & 3.": unmasked,
+        "The offset is missing. Add it to each of a head's scores.": no_offset,
     }
 
 
@@ -384,35 +361,27 @@ def select_blocks(rng: Rng) -> Cases:
         reach = scores >= threshold[:, None]
         wanted = reach.any(axis=0)
         blocks = whole_blocks(wanted)[::BLOCK]
-        mistakes = (
-            {}
-            if hint
-            else {
-                "It keeps single tokens. Keep the whole block of 16 around each.": wanted,
-                "It gives one value for each block. Repeat each for its 16 tokens.": blocks,
-                "Each block's value belongs to 16 neighbours: repeat, not tile.": np.tile(
-                    blocks, BLOCK
-                ),
-                "It keeps nothing. One token that one head wants is enough.": np.zeros(PAGE, bool),
-                "It has one threshold for the group. Compare each head with its own.": whole_blocks(
-                    (scores >= threshold.max()).any(axis=0)
-                ),
-                "It keeps everything. Compare each head with its own threshold.": np.ones(
-                    PAGE, bool
-                ),
-            }
-        )
-        yield Case((scores, threshold), whole_blocks(wanted), hint, mistakes)
+        tiled = np.tile(blocks, BLOCK)
+        by_highest = whole_blocks((scores >= threshold.max()).any(axis=0))
+        mistakes = {
+            "It keeps single tokens. Keep the whole block of 16 around each.": wanted,
+            "It gives one value for each block. Repeat each for its 16 tokens.": blocks,
+            "Each block's value belongs to 16 neighbours: repeat, not tile.": tiled,
+            "It keeps nothing. One token that one head wants is enough.": np.zeros(PAGE, bool),
+            "It has one threshold for the group. Compare each head with its own.": by_highest,
+            "It keeps everything. Compare each head with its own threshold.": np.ones(PAGE, bool),
+        }
+        yield Case((scores, threshold), whole_blocks(wanted), hint, {} if hint else mistakes)
 
 
 def refine_mistakes(head: Sealed) -> dict[str, np.ndarray]:
     gain = head.refined - head.scan
+    no_step = head.scan + head.scores_of(head.arrays["residual"] / 254)
     return {
         "These are still the scan's scores. Add what the residuals say.": head.scan,
         "That is only the correction. Add it to the scan's scores.": gain,
         "A residual counts in units of step / 254. The 254 is missing.": head.scan + 254 * gain,
-        "A residual counts in units of step / 254. The step is missing.": head.scan
-        + head.scores_of(head.arrays["residual"] / 254),
+        "A residual counts in units of step / 254. The step is missing.": no_step,
     }
 
 
@@ -447,24 +416,18 @@ def fused_split(rng: Rng) -> Cases:
         own = page % splits == split
         kept = everywhere & own
         last = page == (page * kept).max()
-        mistakes = (
-            {}
-            if hint
-            else {
-                "It attends with the scan's scores. Refine them first.": head.attend(
-                    kept, head.scan
-                ),
-                "It takes other splits' pages too. Step by splits.": head.attend(
-                    everywhere & (page >= split)
-                ),
-                "It takes every page. Begin at split, and step by splits.": head.attend(everywhere),
-                "It attends only its last page. Carry the states on.": head.attend(kept & last),
-                "It attends whole pages. Attend only the kept blocks.": head.attend(
-                    kept | kept.any(1)[:, None]
-                ),
-                "It attends every token. Attend only the kept blocks.": head.attend(kept | own),
-            }
-        )
+        wrong_tokens = {
+            "It takes other splits' pages too. Step by splits.": everywhere & (page >= split),
+            "It takes every page. Begin at split, and step by splits.": everywhere,
+            "It attends only its last page. Carry the states on.": kept & last,
+            "It attends whole pages. Attend only the kept blocks.": kept | kept.any(1)[:, None],
+            "It attends every token. Attend only the kept blocks.": kept | own,
+        }
+        mistakes = {}
+        if not hint:
+            rough = head.attend(kept, head.scan)
+            mistakes = {"It attends with the scan's scores. Refine them first.": rough}
+            mistakes |= {words: head.attend(tokens) for words, tokens in wrong_tokens.items()}
         arguments = (head.q, head.cache, threshold, split, splits)
         budget = head.budget(int(own.sum()), kept)
         yield Case(arguments, head.attend(kept), hint, mistakes, budget, 2 * PAGE * head.dim)
@@ -475,31 +438,22 @@ def fused_split(rng: Rng) -> Cases:
     thrift="Find the threshold once, load the tail once, and take its length with no load.",
 )
 def ffd_step(rng: Rng) -> Cases:
+    no_tail = "The text fills its pages here, so the tail is empty."
     for head, delta, hint in [
         (Sealed.planted(rng, 1000), 5.0, ""),
-        (
-            Sealed.planted(rng, 5 * PAGE),
-            2.0,
-            "The text fills its pages here, so the tail is empty.",
-        ),
+        (Sealed.planted(rng, 5 * PAGE), 2.0, no_tail),
         (Sealed.real(), 5.0, ""),
     ]:
         kept = head.kept(head.threshold(delta))
         even = np.arange(head.pages)[:, None] % 2 == 0
-        parts = [
-            head.attend(kept & even),
-            head.attend(kept & ~even),
-            attention(head.q @ head.tail_k.T, head.tail_v),
-        ]
+        splits = [head.attend(kept & pages)[0] for pages in (even, ~even)]
+        tail = attention(head.q @ head.tail_k.T, head.tail_v)[0]
+        above_delta = head.with_tail(head.kept(np.full(G, delta)))
         mistakes = {
             "It leaves out the tail. Merge that as one more split.": head.attend(kept)[0],
             "It runs only split 0. Run both.": head.with_tail(kept & even),
-            "The parts count equally. Merge them by their lses.": np.mean(
-                [x for x, _ in parts], axis=0
-            ),
-            "It uses δ itself as the threshold. Call find_threshold.": head.with_tail(
-                head.kept(np.full(G, delta))
-            ),
+            "The parts count equally. Merge them by their lses.": np.mean([*splits, tail], axis=0),
+            "It uses δ itself as the threshold. Call find_threshold.": above_delta,
         }
         budget = head.budget(head.pages, kept) + 2 * head.scan_bytes + 4 * head.tail_k.size
         yield Case((head.q, head.cache, delta), head.with_tail(kept), hint, mistakes, budget)
@@ -520,34 +474,23 @@ def sample_page(rng: Rng) -> Cases:
         log_p = np.minimum(gap, 0)
         read = np.log(u) < log_p
         scores = head.refined[:, page, read]
-        mistakes = {
-            "A sampled token stands for 1 / p tokens. Subtract log p from its scores.": (
-                scores,
-                ...,
-            ),
-            "The weight is upside down. Subtract log p, to count 1 / p times.": (
-                scores + log_p[read],
-                ...,
-            ),
-            "p is at most 1, so a token above the threshold counts once.": (
-                scores - gap[read],
-                ...,
-            ),
-            "To multiply a weight by 1 / p, add log(1 / p) to its score.": (
-                scores / np.exp(log_p[read]),
-                ...,
-            ),
-            "These are rough scores. Refine them.": (head.scan[:, page, read] - log_p[read], ...),
-            "That is a hard cut. Read a token if u < p.": (..., head.v[page, gap >= 0]),
-            "It reads the tokens that were not drawn. Read one if u < p.": (
-                ...,
-                head.v[page, ~read],
-            ),
+        sampled = log_p[read]
+        wrong_scores = {
+            "A sampled token stands for 1 / p tokens. Subtract log p from its scores.": scores,
+            "The weight is upside down. Subtract log p, to count 1 / p times.": scores + sampled,
+            "p is at most 1, so a token above the threshold counts once.": scores - gap[read],
+            "To multiply a weight by 1 / p, add log(1 / p) to its score.": scores / np.exp(sampled),
+            "These are rough scores. Refine them.": head.scan[:, page, read] - sampled,
         }
-        expected = (scores - log_p[read], head.v[page, read])
-        yield Case(
-            (head.q, head.cache, page, threshold, u), expected, hint, mistakes, head.budget(1, read)
-        )
+        wrong_tokens = {
+            "That is a hard cut. Read a token if u < p.": gap >= 0,
+            "It reads the tokens that were not drawn. Read one if u < p.": ~read,
+        }
+        mistakes: dict[str, Any] = {words: (x, ...) for words, x in wrong_scores.items()}
+        mistakes |= {words: (..., head.v[page, x]) for words, x in wrong_tokens.items()}
+        arguments = (head.q, head.cache, page, threshold, u)
+        expected = (scores - sampled, head.v[page, read])
+        yield Case(arguments, expected, hint, mistakes, head.budget(1, read))
 
 
 def _as_integers(answer: Answer, *arguments: Any) -> np.ndarray:
@@ -572,20 +515,14 @@ def find_password(rng: Rng) -> Cases:
         places = np.flatnonzero(kept)
         refined = head.refined[:, kept]
         best = refined[:, 1:].argmax(axis=1) + 1  # token 0 is kept in every case
+        scans_best = head.scan[:, kept][:, 1:].argmax(axis=1) + 1
         mistakes = {
             "It finds the sink. Leave token 0 out.": places[refined.argmax(axis=1)],
             "These are places within a page. Add page × 128.": places[best] % PAGE,
             "These are places among the kept tokens. Give places in the text.": best,
             "These are one too low. Token 0 is left out, but still counts.": places[best] - 1,
-            "These are the scan's best. Refine the scores first.": places[1:][
-                head.scan[:, kept][:, 1:].argmax(axis=1)
-            ],
+            "These are the scan's best. Refine the scores first.": places[scans_best],
         }
         budget = head.budget(head.pages, kept, each=1) + 2 * head.scan_bytes
-        yield Case(
-            (head.q, head.cache, 5.0),
-            places[best],
-            "Only token 0 of the whole text is left out.",
-            mistakes,
-            budget,
-        )
+        hint = "Only token 0 of the whole text is left out."
+        yield Case((head.q, head.cache, 5.0), places[best], hint, mistakes, budget)

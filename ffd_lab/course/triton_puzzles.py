@@ -62,15 +62,13 @@ def dense_kernel(rng: Rng) -> Cases:
         pad = -len(k) % PAGE
         pages = np.pad(scores, (0, pad), constant_values=-np.inf).reshape(-1, PAGE)
         unscaled = np.exp(pages - np.maximum.accumulate(pages.max(axis=1))[:, None]).ravel()
+        unmasked = attention(np.pad(scores, (0, pad)), np.pad(v, [(0, pad), (0, 0)]))[0]
+        no_rescale = unscaled[: len(k)] @ v / unscaled.sum()
+        undivided = np.exp(scores - scores.max()) @ v
         mistakes = {
-            "Masked tokens get a score of 0, and so a weight. Set their scores to -inf.": attention(
-                np.pad(scores, (0, pad)), np.pad(v, [(0, pad), (0, 0)])
-            )[0],
-            "It misses the rescale. When the peak rises, shrink both old sums.": unscaled[: len(k)]
-            @ v
-            / unscaled.sum(),
-            "The weights do not add up to 1. Divide by their total.": np.exp(scores - scores.max())
-            @ v,
+            "Masked tokens get a score of 0, and so a weight. Set their scores to -inf.": unmasked,
+            "It misses the rescale. When the peak rises, shrink both old sums.": no_rescale,
+            "The weights do not add up to 1. Divide by their total.": undivided,
         }
         yield Case((q[1], dense_cache(k, v)), attention(scores, v)[0], hint, mistakes, 4 * k.size)
 
@@ -141,15 +139,13 @@ def fused_kernel(rng: Rng) -> Cases:
         kept = head.scan[1] >= threshold
         page = np.arange(head.pages)[:, None]
         own = [kept & (page % splits == split) for split in range(splits)]
-        onwards = [kept & (page >= split) for split in range(splits)]
+        onwards = _by_split(head, [kept & (page >= x) for x in range(splits)], head.refined)
         outputs, lses = _by_split(head, own, head.refined)
         peaks = [head.refined[1, x].max(initial=-np.inf) for x in own]
         mistakes = {
             "It attends with the scan's scores. Refine them.": _by_split(head, own, head.scan),
             "Its lse lacks the peak. Add that to log(total).": (..., lses - peaks),
-            "It takes other splits' pages too. Step by tl.num_programs(0).": _by_split(
-                head, onwards, head.refined
-            ),
+            "It takes other splits' pages too. Step by tl.num_programs(0).": onwards,
         }
         arguments = (head.q[1], head.cache, threshold, splits)
         yield Case(arguments, (outputs, lses), hint, mistakes, head.budget(head.pages, kept))
