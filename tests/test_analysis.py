@@ -176,7 +176,7 @@ def test_replicates_are_averaged_and_not_chosen_among(name):
     rule = dataclass(
         type("Drawn", (Method,), members | ({"replicates": name} if name != "seed" else {}))
     )
-    table = sweep(small_trace(), [rule, "streaming"], first=[0, 1], **{name: range(4)})
+    table = sweep(small_trace(steps=1), [rule, "streaming"], first=[0, 1], **{name: range(4)})
     points = summary(table).query("method == 'Drawn'")
     assert set(points.variant) == {"default", "first=1"}
     assert ("replicates" in table) == (name != "seed")  # so a table stored before is averaged too

@@ -1,4 +1,4 @@
-"""Rules made of parts. test_bytes.py counts their bytes."""
+"""Rules made of parts. test_bytes.py counts their bytes, and test_state.py has them on workers."""
 
 import math
 import pickle
@@ -262,13 +262,6 @@ def test_a_block_is_wrongly_skipped_within_the_rules_own_delta(rule, delta):
     matters = step.exact_block_scores >= step.true_max[..., None] - delta
     assert (step.wrongly_skipped == (matters & ~step.attended)).all()
     assert "pqcache" in rule or not step.wrongly_skipped.any()
-
-
-def test_on_workers_and_a_cluster(mean_key, cluster):
-    rules = [combine(mean_key, **BEST), "quest+kv8:0.1"]
-    expected = sweep(TRACE, rules, jobs=1)
-    assert_same(sweep(TRACE, rules, jobs=2, progress=False), expected)
-    assert_same(sweep(TRACE, rules, client=cluster, progress=False), expected)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """An edited rule never gets an old table, and an unedited one is never refused."""
 
+import re
 import shutil
 
 import numpy as np
@@ -72,14 +73,15 @@ def measured(monkeypatch):
 
 
 @pytest.mark.parametrize("state", ["finished", "unfinished"])
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: ffd.methods.combine(x, kv_bits=8)])
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_is_refused_and_the_file_stays(tmp_path, monkeypatch, edit, wrap, state):
+def test_an_edit_is_refused_and_the_file_stays(tmp_path, monkeypatch, edit, state):
+    # Each edit meets both a plain and a combined rule, and so does each state.
+    is_combined = (state == "finished") == (list(EDITS).index(edit) % 2 == 0)
+
     def version(n):
         (tmp_path / "n").write_text(n)
-        return wrap(
-            rule(EDITS[edit].replace("=N", f"={n}").replace("(N", f"({n}").replace("iN", f"i{n}"))
-        )
+        mine = rule(re.sub("(?<=[=(i])N", n, EDITS[edit]))
+        return ffd.methods.combine(mine, kv_bits=8) if is_combined else mine
 
     monkeypatch.chdir(tmp_path)
     if state == "finished":

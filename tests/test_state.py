@@ -12,7 +12,7 @@ from test_sweeps import assert_same
 
 import ffd_lab as ffd
 from ffd_lab import sweep
-from ffd_lab.methods import Method, Scan, apply, head_of
+from ffd_lab.methods import Method, Scan, apply, combine, head_of
 from ffd_lab.sweeps import measure
 
 
@@ -63,7 +63,9 @@ def test_a_part_of_a_sweep_and_an_explanation_give_the_figures_of_the_whole(user
 
 
 def test_workers_give_the_same_table(user_rules, cluster):
-    traces, rules = {"a": consecutive(), "b": consecutive(2)}, [user_rules["Sticky"], "lean:2"]
+    traces = {"a": consecutive(), "b": consecutive(2)}
+    combined = combine(user_rules["MeanKey"], "top-delta", kv_bits=8, rest="sample")
+    rules = [user_rules["Sticky"], "lean:2", combined, "quest+kv8:0.1"]
     expected = sweep(traces, rules, jobs=1)
     assert_same(sweep(traces, rules, jobs=2, progress=False), expected)
     assert_same(sweep(traces, rules, client=cluster, progress=False), expected)

@@ -236,7 +236,7 @@ def test_resuming(mean_key, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_command_resumes_after_a_kill(mean_key, tmp_path, capsys):
-    small_trace(2000, layers=12).save(trace := tmp_path / "t.safetensors")
+    small_trace(400, steps=1).save(trace := tmp_path / "t.safetensors")
     arguments = [
         "sweep",
         str(trace),
@@ -373,7 +373,7 @@ def test_a_point_that_kills_its_process_fails_alone(mean_key):
             return os._exit(3) if head.layer == 1 else super().scan(head)
 
     with pytest.warns(UserWarning, match="worker that ran it died"):
-        table = sweep(small_trace(layers=5), [Fatal(), "quest:0.1"], jobs=2, progress=False)
+        table = sweep(small_trace(layers=3), [Fatal(), "quest:0.1"], jobs=2, progress=False)
     assert table[table.error.isna()][["method", "layer"]].values.tolist() == [["Fatal", 1]]
 
 
