@@ -68,7 +68,7 @@ def test_a_conversation_is_followed_from_its_first_answer(model, tokenizer):
     assert tokenizer.decode(sample.continuation[second:]) == "No. " * 9 + "|"
     ax = ffd.figures.drift(evals.run(model, tokenizer, samples, [RULE], progress=False)).axes[0]
     assert ax.lines[-1].get_xdata()[0] == second
-    for turns, words in ((TURNS[:1], "assistant"), ("Hello", "a list of"), ([{}], "a list of")):
+    for turns, words in ((TURNS[:1], "assistant"), ("Hello", "a list of"), ([{}], "turn 1")):
         with pytest.raises(ValueError, match=words):
             evals.conversation(tokenizer, turns)
 

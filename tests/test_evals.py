@@ -175,7 +175,7 @@ def test_a_failed_download_names_its_cause(tokenizer, monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
-    with pytest.raises(ValueError, match=r"cannot download.*squad_v2: no route"):
+    with pytest.raises(ValueError, match=r"cannot download.*squad_v2: .*no route"):
         evals.ruler(tokenizer, ["qa_1"])
     with pytest.raises(ValueError, match=r"cannot download data.zip"):
         evals.longbench(tokenizer, tokens=1000)

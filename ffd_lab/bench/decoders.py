@@ -173,6 +173,8 @@ def _generate(model: PreTrainedModel, cache: Cache, ids: list[int]) -> Timed:
         models.cache_argument(model): cache,
         "attention_mask": torch.ones_like(prompt),
         "max_new_tokens": len(ids) - start,
+        "use_cache": True,  # training leaves it off in a model's own settings
+        "num_beams": 1,
         "do_sample": False,
         "eos_token_id": None,
         "forced_eos_token_id": None,

@@ -27,6 +27,7 @@ from ffd_lab.methods.registry import MethodLike, full_name, get
 
 if TYPE_CHECKING:
     from ffd_lab.bench.decoders import Decoder, Timed
+    from ffd_lab.hf.text import Text
 
 _TRIAL_STEPS = 6
 _WRONG = 0.1  # a KL above this is no rounding: the rival computes something else
@@ -56,7 +57,7 @@ _KEPT = 0.05
 def generation(
     model: Any,
     tokenizer: Any,
-    text: str,
+    text: "Text",
     *,
     tokens: int = 8192,
     new_tokens: int = 128,
@@ -82,6 +83,7 @@ def generation(
             weights. It needs llama-cpp-python.
     """
     from ffd_lab.hf import compiled, layout, models
+    from ffd_lab.hf.text import text_ids
 
     config = get(Config.centered() if config is None else config)
     if config.kernel_config is None:
@@ -101,23 +103,23 @@ def generation(
     check_integer("tokens", tokens, low=4)
     known = tokens - check_integer("new_tokens", new_tokens, 2, tokens - 2) - 1
     models.check_window(model, tokens, known)
-    ids = tokenizer(text, verbose=False)["input_ids"][:tokens]
+    ids = text_ids(tokenizer, text)[:tokens]
     if len(ids) < tokens:
         raise ValueError(f"text has {len(ids):,} tokens, and tokens is {tokens:,}")
     rounds = check_integer("rounds", rounds, low=1)
-    prefilled = _prefill(model, ids, known, prefill, progress)
-    truth = _stock_logits(model, prefilled, ids[known:-1])
     if cast and found.keeps_state:
         raise ValueError(
             "cast does not apply to a model with a recurrent state: load it in that dtype"
         )
-    if cast:
-        model, prefilled = _cast(model, prefilled, getattr(torch, cast))
-    trial = ids[: known + 1 + _TRIAL_STEPS]
-    contenders = _contenders(model, prefilled, config, compile)
-    with TemporaryDirectory() as folder:
+    with models.eval_mode(model), TemporaryDirectory() as folder:
+        prefilled = _prefill(model, ids, known, prefill, progress)
+        truth = _stock_logits(model, prefilled, ids[known:-1])
+        if cast:
+            model, prefilled = _cast(model, prefilled, getattr(torch, cast))
+        contenders = _contenders(model, prefilled, config, compile)
         if gguf is not None:
             contenders |= _llama_cpp_contenders(Path(gguf), prefilled, Path(folder))
+        trial = ids[: known + 1 + _TRIAL_STEPS]
         chosen = {name: _fastest(name, each, trial, truth) for name, each in contenders.items()}
         runs: dict[str, list[Timed]] = {name: [] for name in chosen}
         for name in tqdm([*chosen] * rounds, desc="generate", disable=not progress):

@@ -10,7 +10,7 @@ from typing import Any
 
 import ffd_lab
 from ffd_lab._checks import check_number, warn
-from ffd_lab._files import check_writable, read_text
+from ffd_lab._files import check_writable
 from ffd_lab.cli import shared
 from ffd_lab.config import PRESETS, Config
 
@@ -20,7 +20,7 @@ _NOT_PRINTED += ["score_low", "score_high", "tail_traffic", "usual_tail_traffic"
 
 def _capture_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    shared.add_model(parser, dtype=False)
     add("text", type=Path, help="a text file")
     add("-o", "--output", type=Path, required=True, help="the trace file to write")
     add("--layers", type=int, nargs="+", help="default: all that attend to the whole text")
@@ -36,15 +36,12 @@ def _capture_arguments(parser: argparse.ArgumentParser) -> None:
     add("--history", action="store_true", help="also record accumulated attention, for H2O")
     add("--sensitivity", action="store_true", help="also how much each head matters, to calibrate")
     shared.add_prefill(parser)
-    add("--revision", help="the model's branch or commit")
-    add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
+    shared.add_text_options(parser)
 
 
 def _run_capture(options: argparse.Namespace) -> None:
     """Record a trace of a Hugging Face model reading a text."""
-    text = read_text(options.text, options.encoding)
-    if not text.strip():
-        raise ValueError(f"{options.text} is empty")
+    text = shared.text(options, options.text)
     if check_writable(options.output).exists() and options.output.samefile(options.text):
         raise ValueError(f"the output would overwrite the text, {options.text}")
     shared.check_trace_output(options.output)
@@ -154,7 +151,7 @@ def _swept_methods(options: argparse.Namespace) -> list[str]:
 
 def _calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    shared.add_model(parser, dtype=False)
     add("text", type=Path, help="a text file to fit on")
     add("-o", "--output", type=Path, required=True, help="the .json file to write")
     target = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -169,8 +166,7 @@ def _calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--steps", type=int, help="decode steps to look at; default: 32")
     add("--jobs", type=int, help="processes; default: all cores")
-    add("--revision", help="the model's branch or commit")
-    add("--encoding", help="the text files'; default: UTF-8, or what a file is marked as")
+    shared.add_text_options(parser)
 
 
 def _run_calibrate(options: argparse.Namespace) -> None:
@@ -180,11 +176,11 @@ def _run_calibrate(options: argparse.Namespace) -> None:
         raise ValueError(f"--output must end in .json, got {output}")
     if output.exists():
         ffd_lab.methods.Calibration.load(output)  # a calibration may replace only another
-    held_out = options.held_out and read_text(options.held_out, options.encoding)
+    held_out = options.held_out and shared.text(options, options.held_out)
     same = ("error", "traffic", "max_tokens", "steps", "jobs", "revision")
     found = ffd_lab.calibrate(
         options.model,
-        read_text(options.text, options.encoding),
+        shared.text(options, options.text),
         config=Config.preset(options.preset),
         held_out=held_out,
         **shared.given(options, *same),
@@ -216,7 +212,7 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
         add("--summary", type=Path, help="write the summary as CSV")
         if name in ("fidelity", "haystack"):
             shared.add_prefill(command)
-            add("--encoding", help="of text; default: UTF-8, or what a file is marked as")
+            shared.add_text_options(command, turns=name == "fidelity")
         if name != "fidelity":
             add("--no-chat", action="store_true", help="do not use the model's chat template")
         return add
@@ -314,18 +310,19 @@ def _eval_samples(options: argparse.Namespace, tokenizer: Any) -> list[Any]:
     if options.suite == "fidelity":
         if options.tokens is None:
             options.tokens = fitting(6144 + options.steps) - options.steps
-        texts = [(path.name, read_text(path, options.encoding)) for path in options.texts]
+        sizes = shared.given(options, "tokens", "steps")
         return [
-            evals.fidelity(tokenizer, text, name=name, **shared.given(options, "tokens", "steps"))[
-                0
-            ]
-            for name, text in texts
+            sample
+            for path in options.texts
+            for sample in evals.fidelity(
+                tokenizer, shared.text(options, path), name=path.name, **sizes
+            )
         ]
     chat = not options.no_chat
     if options.suite == "haystack":
         options.tokens = fitting(16384) if options.tokens is None else options.tokens
         chosen = shared.given(options, "tasks", "tokens", "samples", "seed")
-        text = read_text(options.text, options.encoding)
+        text = shared.text(options, options.text)
         return evals.haystack(tokenizer, text, chat=chat, **chosen)
     if options.suite == "needles":
         options.tokens = options.tokens or sorted({fitting(n) for n in (1024, 2048, 4096)})

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import ffd_lab
 from ffd_lab._checks import MissingDependencyError, check_integer, check_number, require
-from ffd_lab._files import read_text
 from ffd_lab.cli import shared
 from ffd_lab.config import PRESETS, Config
 
@@ -198,14 +197,14 @@ def _bench_generate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cast", choices=shared.DTYPES, help="prefill in --dtype, and then time in this")
     add("--compile", action="store_true", help="also time the compiled step, with FFD and dense")
     add("--gguf", type=Path, help="the same model as a GGUF file, to time llama.cpp too")
-    add("--encoding", help="the text file's; default: UTF-8, or what the file is marked as")
+    shared.add_text_options(parser)
     add("-o", "--output", type=Path, help="write the table as CSV")
 
 
 def _run_bench_generate(options: argparse.Namespace) -> None:
     """Time a model's generate() with FFD, beside the stock and a preallocated dense cache."""
     config: Any = shared.config(options)
-    text = read_text(options.text, options.encoding)
+    text = shared.text(options, options.text)
     shared.check_table_output(options.output)
     from ffd_lab import bench, methods, tables
     from ffd_lab.hf import models

@@ -1,6 +1,7 @@
 """The arguments and the checks that several subcommands share."""
 
 import argparse
+import json
 import runpy
 import traceback
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ffd_lab._checks import require
-from ffd_lab._files import check_writable, has_content
+from ffd_lab._files import check_writable, has_content, read_text
 from ffd_lab.config import DEFAULT_DELTA, PRESETS, Config
 
 # A subcommand's function, whose docstring is its help, and the function that adds its arguments.
@@ -86,10 +87,39 @@ def cluster(address: str | None) -> AbstractContextManager[Any]:
     return Client(address, set_as_default=False)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--revision", help="the model's branch or commit")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: float32, or on a GPU the model's")
+def add_model(parser: argparse.ArgumentParser, dtype: bool = True) -> None:
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("--revision", help="the model's branch or commit")
+    if dtype:
+        add("--dtype", choices=DTYPES, help="default: float32, or on a GPU the model's")
+
+
+def add_text_options(parser: argparse.ArgumentParser, turns: bool = True) -> None:
+    add = parser.add_argument
+    add("--encoding", help="of text files; default: UTF-8, or what a file is marked as")
+    if turns:
+        words = 'each text is a conversation: a JSON list of {"role": ..., "content": ...}'
+        add("--turns", action="store_true", help=words)
+
+
+def text(options: argparse.Namespace, path: Path) -> Any:
+    """A file's text, or with --turns its conversation, which may also lie under "messages"."""
+    content = read_text(path, options.encoding)
+    if not content.strip():
+        raise ValueError(f"{path} is empty")
+    if not vars(options).get("turns"):
+        return content
+    try:
+        turns = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not one conversation in JSON: {error}") from None
+    from ffd_lab.hf.text import check_text
+
+    turns = turns.get("messages") if isinstance(turns, dict) else turns
+    if not isinstance(turns, list):
+        raise ValueError(f'{path} must hold a list of turns, by itself or under "messages"')
+    return check_text(str(path), turns)
 
 
 def add_prefill(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,9 @@ import huggingface_hub
 from ffd_lab import traces
 from ffd_lab._checks import check_integer
 from ffd_lab._files import PathLike, read_json, read_json_lines, read_text
-from ffd_lab.evals.samples import Sample, check_tasks, encode
+from ffd_lab.evals.samples import Sample, check_tasks
+from ffd_lab.hf import hub
+from ffd_lab.hf.text import question_ids
 
 _HUB = {
     "essays": ("sgoel9/paul_graham_essays", "pual_graham_essays.csv"),
@@ -114,12 +116,12 @@ def longbench(
                 raise ValueError(f"{path} holds no samples")
             for index, (place, record) in enumerate(lines):
                 text = _longbench_prompt(templates[task], place, record)
-                ids = encode(tokenizer, text, "", chat and _TASKS[task].chat)
+                ids = question_ids(tokenizer, text, "", chat and _TASKS[task].chat)
                 found.append(_longbench_sample(task, index, ids, tokens, place, record))
     return found
 
 
-def essay_sentences(source: PathLike | None) -> list[str]:
+def essays(source: PathLike | None) -> str:
     """Read a text file, RULER's JSON of essays, "hub", or by default the bundled newsletter."""
     if source is None:
         lines = read_text(Path(traces.__file__).parent / "data" / "example.txt").split("\n")
@@ -136,12 +138,7 @@ def essay_sentences(source: PathLike | None) -> list[str]:
         text = read_text(source, choice=False)
     if not text.strip():
         raise ValueError(f"{source} holds no text")
-    return sentences_of(text)
-
-
-def sentences_of(text: str) -> list[str]:
-    """Cut at the ends of sentences, and after 60 words where there is none."""
-    return re.findall(r"(?:\S*[^\s.!?] ){0,59}\S+", " ".join(text.split()))
+    return text
 
 
 def squad(source: PathLike) -> Corpus:
@@ -244,13 +241,9 @@ def _longbench_folder(folder: PathLike, tasks: list[str]) -> Iterator[Path]:
 
 
 def _download(repository: str, name: str) -> Path:
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, repo_type="dataset"))
-    except Exception as error:  # a failed download comes as any of a dozen types
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"cannot download {name} of the data set {repository}: {cause} Pass a local copy."
-        ) from error
+    what = f"download {name} of the data set {repository}"
+    with hub.downloading(what, "Pass a local copy") as where:
+        return Path(huggingface_hub.hf_hub_download(repository, name, repo_type="dataset", **where))
 
 
 def _hub_rows(name: str) -> list[dict[str, Any]]:

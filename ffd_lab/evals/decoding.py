@@ -133,7 +133,9 @@ class SideBySide:
     It holds the prompt's prefill, so that each comparison costs only its decode steps.
     """
 
-    def __init__(self, model: PreTrainedModel, tokenizer: Any, prompt: str | Sequence[int]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Any, prompt: text.Text | Sequence[int]
+    ) -> None:
         if tokenizer is None:
             raise ValueError("pass the model's tokenizer")
         self.model = model
@@ -145,7 +147,7 @@ class SideBySide:
         self._dense: dict[int, pd.DataFrame] = {}
 
     def text(self) -> str:
-        return self.tokenizer.decode(self._ids, clean_up_tokenization_spaces=False)
+        return text.whole_characters(self.tokenizer, self._ids)
 
     @torch.inference_mode()
     def compare(self, settings: Mapping[str, Method], tokens: int) -> pd.DataFrame:
@@ -154,7 +156,8 @@ class SideBySide:
         models.check_window(self.model, len(self._ids) + tokens, len(self._ids) - 1, advice)
         history = any(rule.needs_history for rule in settings.values())
         if history not in self._prefilled:
-            self._prefilled[history] = _prefill(self.model, self._ids, settings.values())
+            with models.eval_mode(self.model):
+                self._prefilled[history] = _prefill(self.model, self._ids, settings.values())
         cache = self._prefilled[history]
         if tokens not in self._dense:
             self._dense = {tokens: self._decode(DENSE, None, cache, tokens)}

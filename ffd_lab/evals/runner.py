@@ -338,4 +338,5 @@ def _borrowed(shared: Any) -> Iterator[PreTrainedModel]:
             shared = _loaded[shared.key]
         elif isinstance(shared, _Copy):
             shared = shared.model
-        yield models.runnable(shared)
+        with models.eval_mode(model := models.runnable(shared)):
+            yield model

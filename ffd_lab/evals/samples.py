@@ -9,12 +9,15 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
+import regex
 from rouge import Rouge
 
 from ffd_lab._checks import check_choice, check_integer, check_number
-from ffd_lab.hf.text import chat_ids, conversation_ids, text_ids
+from ffd_lab.hf.text import Text, Turn, answer_starts, is_conversation, question_ids, text_ids
 
 FREE = "free"
+# A letter of a script that has no spaces between its words: Chinese, Japanese, Thai and others.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]"
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,10 @@ class Sample:
 
 
 def fidelity(
-    tokenizer: Any, text: str, *, tokens: int = 6144, steps: int = 256, name: str = "text"
+    tokenizer: Any, text: Text, *, tokens: int = 6144, steps: int = 256, name: str = "text"
 ) -> list[Sample]:
     """Follow a text for `steps` decode steps after `tokens` of it."""
     needed = check_integer("tokens", tokens, low=2) + check_integer("steps", steps, low=1)
-    if not isinstance(text, str):
-        raise ValueError(f"text must be a string, got {type(text).__name__}")
     ids = text_ids(tokenizer, text)
     if len(ids) < needed:
         raise ValueError(f"{name} has {len(ids):,} tokens, and tokens + steps is {needed:,}")
@@ -54,15 +55,17 @@ def fidelity(
 
 
 def conversation(
-    tokenizer: Any, turns: Sequence[dict[str, str]], *, name: str = "conversation"
+    tokenizer: Any, turns: Sequence[Turn], *, name: str = "conversation"
 ) -> list[Sample]:
     """Follow a conversation from its first answer on. `turns` are as a chat template takes them.
 
     Later questions are decode steps too, so nothing after the prompt is ever read densely. The
     column `answers_at` has the step at which each answer begins.
     """
-    ids, starts = conversation_ids(tokenizer, turns)
-    if not starts:
+    if not is_conversation(turns):
+        raise ValueError('a conversation is a list of {"role": ..., "content": ...}, both strings')
+    ids = text_ids(tokenizer, turns, name)
+    if not (starts := answer_starts(tokenizer, turns)):
         raise ValueError(f'{name} has no turn with the role "assistant"')
     first = starts[0]
     columns = {"answers_at": " ".join(str(start - first) for start in starts)}
@@ -71,7 +74,7 @@ def conversation(
 
 def free_answers(
     tokenizer: Any,
-    prompt: str,
+    prompt: Text,
     *,
     steps: int = 2048,
     samples: int = 1,
@@ -86,9 +89,7 @@ def free_answers(
     is the dense model's. All settings draw the same random numbers. At a `temperature` of 0 most
     models fall into a loop, in which the KL is flatteringly low.
     """
-    if not isinstance(prompt, str):
-        raise ValueError(f"prompt must be a string, got {type(prompt).__name__}")
-    ids = encode(tokenizer, prompt, "", chat)
+    ids = question_ids(tokenizer, prompt, "", chat)
     options: Any = {"metric": FREE, "max_new_tokens": check_integer("steps", steps, low=1)}
     columns = {"temperature": check_number("temperature", temperature, 0, 100)}
     first = check_integer("seed", seed, low=0)
@@ -97,14 +98,6 @@ def free_answers(
         Sample(name, i, ids, columns=columns | {"answer_seed": first + i}, shared=shared, **options)
         for i in range(samples)
     ]
-
-
-def encode(tokenizer: Any, question: str, answer_start: str, chat: bool) -> list[int]:
-    """A prompt's ids. With `chat` and a chat template, the assistant's turn begins the answer."""
-    if not (chat and getattr(tokenizer, "chat_template", None)):
-        joint = "\n" if answer_start and not answer_start[0].isspace() else ""
-        return text_ids(tokenizer, question + joint + answer_start)
-    return chat_ids(tokenizer, question, answer_start, direct=True)
 
 
 def check_tasks(tasks: Any, known: Sequence[str]) -> list[str]:
@@ -143,19 +136,19 @@ def _found(prediction: str, answer: str) -> float:
 
 
 def _first_word(prediction: str, answer: str) -> float:
-    return float(_words(prediction)[:1] == _words(answer))
+    return float(_words(regex.sub(r"[^\P{P}\p{ASCII}]", " ", prediction))[:1] == _words(answer))
 
 
 def _token_f1(prediction: str, answer: str) -> float:
     """F1 on words, ignoring case, punctuation and articles."""
-    ours, theirs = (Counter(_words(text)) for text in (prediction, answer))
+    ours, theirs = (Counter(_words(text)) for text in _spaced(prediction, answer))
     shared = (ours & theirs).total()
     return 2 * shared / (ours.total() + theirs.total()) if shared else 0.0
 
 
 def _rouge_l(prediction: str, answer: str) -> float:
     try:
-        return Rouge(["rouge-l"]).get_scores(prediction, answer)[0]["rouge-l"]["f"]
+        return Rouge(["rouge-l"]).get_scores(*_spaced(prediction, answer))[0]["rouge-l"]["f"]
     except (ValueError, RecursionError):  # no words, or an endless sentence: LongBench gives 0
         return 0.0
 
@@ -180,6 +173,14 @@ def _class_match(prediction: str, answer: str, classes: Sequence[str]) -> float:
         name for name in classes if name in prediction and (name == answer or name not in answer)
     ]
     return 1 / len(named) if answer in named else 0.0
+
+
+def _spaced(prediction: str, answer: str) -> list[str]:
+    """Both texts. If the answer's script has no spaces, each of its letters counts as a word."""
+    if not regex.search(UNSPACED, answer):
+        return [prediction, answer]
+    bare = (regex.sub(r"\p{P}", " ", text) for text in (prediction, answer))
+    return [" ".join(regex.sub(rf"(?={UNSPACED})\X", r" \g<0> ", x).split()) for x in bare]
 
 
 def _words(text: str) -> list[str]:

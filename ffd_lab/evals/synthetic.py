@@ -5,28 +5,34 @@ RULER's 13 tasks (Hsieh et al., 2024) have its structure and sizes, in this proj
 
 import string
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import cycle, islice, product
 from math import pi
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from wonderwords import RandomWord
 
-from ffd_lab._checks import check_integer, check_integers, check_number
+from ffd_lab._checks import check_integer, check_integers, check_number, warn
 from ffd_lab._files import PathLike, read_json_lines
 from ffd_lab.evals import datasets
 from ffd_lab.evals.datasets import Corpus
-from ffd_lab.evals.samples import Sample, check_tasks, encode
-from ffd_lab.hf.text import chat_ids
+from ffd_lab.evals.filler import Filler, plant, prose
+from ffd_lab.evals.samples import Sample, check_tasks
+from ffd_lab.hf.text import has_template, plain_ids, question_ids, template_marks, text_ids
 
 
 class _Problem(NamedTuple):
     question: str
     answer_start: str
     references: list[str]
+    around: Sequence[str] = ()  # the filler before and after a needle whose depth is stated
+
+
+# Draws a problem with so many units of filler. A seed gives the same answer for any amount.
+_Draw: TypeAlias = Callable[[Random, int], _Problem]
 
 
 class _Needles(NamedTuple):
@@ -61,8 +67,10 @@ RULER_TASKS = tuple(_ANSWER_TOKENS)
 _NOISE = "The tide comes in. The tide goes out. The wind is cold. The day is long. On we row."
 
 HAYSTACK_TASKS = ("single", "multikey", "multivalue", "multiquery", "majority")
-_QUESTION_TOKENS = 96  # for a haystack's question and its answer
+_QUESTION_TOKENS = 96  # at least, for a haystack's question and its answer
 _VOTES = {"winner": 6, "each other": 2}
+_SLACK = 0.05  # of a sample's tokens, by which it may be short, or its needle out of place
+_LEAST_SLACK = 32  # tokens
 _COLOURS = ("red", "green", "blue", "yellow", "black", "white", "purple", "orange")
 
 
@@ -85,7 +93,7 @@ def ruler(
     tasks = check_tasks(tasks, RULER_TASKS)
     samples = check_integer("samples", samples, low=1)
     check_integer("tokens", tokens, low=1)
-    essay = datasets.essay_sentences(essays)
+    essay = Filler(tokenizer, datasets.essays(essays))
     corpora: dict[str, Corpus] = {}
     for task, read, source in (
         ("qa_1", datasets.squad, squad),
@@ -97,20 +105,20 @@ def ruler(
         if len(corpora[task].questions) < samples:
             raise ValueError(f"{source} has fewer than samples={samples} questions with answers")
 
-    def problem(task: str, index: int) -> Callable[[Random, int], _Problem]:
+    def draws(task: str, index: int) -> Iterable[_Draw]:
         if task in _NEEDLES:
-            return partial(_needles, kind=_NEEDLES[task], essay=essay)
+            cuts = essay if _NEEDLES[task].haystack == "essay" else [[_NOISE]]
+            return (partial(_needles, kind=_NEEDLES[task], pieces=pieces) for pieces in cuts)
         if task in corpora:
-            return partial(_question_answering, corpus=corpora[task], index=index)
+            return [partial(_question_answering, corpus=corpora[task], index=index)]
         if task == "cwe":
-            return partial(_common_words, short=tokens < 4096)
-        return _variable_tracking if task == "vt" else _frequent_words
+            return [partial(_common_words, short=tokens < 4096)]
+        return [_variable_tracking if task == "vt" else _frequent_words]
 
     # A sample of each task in turn, so that a run that is cut short has covered them evenly.
+    make = partial(_sample, tokenizer, tokens=tokens, seed=seed, chat=chat)
     return [
-        _sample(
-            tokenizer, task, index, problem(task, index), tokens, seed, chat, _ANSWER_TOKENS[task]
-        )
+        make(task, index, draws(task, index), answer_tokens=_ANSWER_TOKENS[task])
         for index, task in product(range(samples), tasks)
     ]
 
@@ -126,15 +134,14 @@ def needle_grid(
     essays: PathLike | None = None,
 ) -> list[Sample]:
     """One needle in an essay, for each length and depth. Rows gain `length` and `depth`."""
-    essay = datasets.essay_sentences(essays)
+    essay = Filler(tokenizer, datasets.essays(essays))
     found = []
     depths = [check_number("depth", depth, 0, 1) for depth in depths]
     repeats = range(check_integer("samples", samples, low=1))
     for index, length, depth in product(repeats, check_integers("tokens", tokens, low=1), depths):
-        problem = partial(_needles, kind=_Needles("essay"), essay=essay, depth=depth)
-        sample = _sample(
-            tokenizer, f"needle {length} {depth:g}", index, problem, length, seed, chat, 24
-        )
+        draws = (partial(_needles, kind=_Needles("essay"), pieces=x, depth=depth) for x in essay)
+        task = f"needle {length} {depth:g}"
+        sample = _sample(tokenizer, task, index, draws, length, seed, chat, 24, depth)
         sample.columns.update(length=length, depth=depth)
         found.append(sample)
     return found
@@ -166,11 +173,9 @@ def ruler_files(
             text = datasets.field(place, record, "input", str)
             start = datasets.field(place, {"answer_prefix": ""} | record, "answer_prefix", str)
             if chat and _lacks_template(tokenizer, text):
-                ids = encode(tokenizer, text, start.lstrip(), chat)
+                ids = question_ids(tokenizer, text, start.lstrip(), chat)
             else:
-                has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-                options = {"add_special_tokens": not has_start, "verbose": False}
-                ids = tokenizer(text + start, **options)["input_ids"]
+                ids = text_ids(tokenizer, text + start)
             references = datasets.field(place, record, "outputs", list)
             found.append(_question(task, index, ids, references, _ANSWER_TOKENS[task]))
     if not found:
@@ -198,7 +203,6 @@ def haystack(
     if not isinstance(text, str):
         raise ValueError(f"text must be a string, got {type(text).__name__}")
     rng = Random(check_integer("seed", seed))
-    filler = datasets.sentences_of(text)
     nouns = iter(rng.sample(_vocabulary("noun"), len(_vocabulary("noun"))))
     facts = []
     problems = {}
@@ -208,22 +212,36 @@ def haystack(
     rng.shuffle(facts)
     depths = sorted(rng.random() for _ in facts)
 
-    def prompt(units: int, question: str = "", answer_start: str = "") -> list[int]:
-        planted = " ".join(_plant(filler[:units], facts, depths))
+    def prompt(pieces: list[str], units: int, question: str = "", start: str = "") -> list[int]:
+        planted = prose(pieces[:units], facts, depths)
         opening = "Read this text and note the facts in it, as a question follows."
-        return encode(tokenizer, f"{opening}\n\n{planted}\n\n{question}", answer_start, chat)
+        return question_ids(tokenizer, f"{opening}\n\n{planted}\n\n{question}", start, chat)
 
-    room = check_integer("tokens", tokens, low=1) - _QUESTION_TOKENS
-    if (whole := len(prompt(len(filler)))) <= room:
+    def answer_tokens(problem: _Problem) -> int:
+        return len(plain_ids(tokenizer, " and ".join(["", *problem.references]))) + 3
+
+    longest = max(
+        len(plain_ids(tokenizer, f"{x.question}\n\n{x.answer_start}")) + answer_tokens(x)
+        for x in problems.values()
+    )
+    reserved = max(longest, _QUESTION_TOKENS)
+    room = check_integer("tokens", tokens, low=1) - reserved
+    if (whole := len(prompt([text], 1))) <= room:
         raise ValueError(f"the text fills {whole:,} of {tokens:,} tokens: give a longer one")
-    if (least := len(prompt(0)) + _QUESTION_TOKENS) > tokens:
+    if (least := len(prompt([], 0)) + reserved) > tokens:
         raise ValueError(
             f"tokens is too few: the {len(facts)} facts alone need {least:,}. Give more tokens, or "
             "fewer samples or tasks"
         )
-    units = _fill(prompt, room, f"{len(facts)} facts")
-    prompts = {key: prompt(units, x.question, x.answer_start) for key, x in problems.items()}
-    columns = zip(prompt(units, "?"), *prompts.values(), strict=False)
+    for pieces in Filler(tokenizer, text):
+        units = _fill(partial(prompt, pieces), room, f"{len(facts)} facts")
+        if not (fault := _too_short(prompt(pieces, units), room)):
+            break
+    else:
+        warn(f"the haystack {fault}")
+    ask = partial(prompt, pieces, units)
+    prompts = {key: ask(x.question, x.answer_start) for key, x in problems.items()}
+    columns = zip(ask("?"), *prompts.values(), strict=False)
     shared = next(i for i, column in enumerate(columns) if len(set(column)) > 1)
     return [
         Sample(
@@ -232,7 +250,7 @@ def haystack(
             prompts[task, index],
             references=problem.references,
             metric="first_word" if task == "majority" else "all_found",
-            max_new_tokens=len(tokenizer.tokenize(" and ".join(["", *problem.references]))) + 3,
+            max_new_tokens=answer_tokens(problem),
             shared=shared,
         )
         for (task, index), problem in problems.items()
@@ -241,31 +259,53 @@ def haystack(
 
 def _lacks_template(tokenizer: Any, text: str) -> bool:
     """Whether the model has a template, and the text has none of its special tokens."""
-    if not getattr(tokenizer, "chat_template", None):
-        return False
-    special = tokenizer.added_tokens_decoder
-    marks = [str(special[i]) for i in chat_ids(tokenizer, "") if i in special]
-    return not any(mark in text for mark in marks or ["[INST]"])
+    return has_template(tokenizer) and not any(x in text for x in template_marks(tokenizer))
 
 
 def _sample(
     tokenizer: Any,
     task: str,
     index: int,
-    problem: Callable[[Random, int], _Problem],
+    draws: Iterable[_Draw],
     tokens: int,
     seed: int,
     chat: bool,
     answer_tokens: int,
+    depth: float = 0,
 ) -> Sample:
+    """`draws` have ever finer filler. The first that gives the length and the depth is taken."""
     name = f"{check_integer('seed', seed)} {task} {index}"
+    room = tokens - answer_tokens
 
-    def prompt(units: int) -> list[int]:
-        question, answer_start, _ = problem(Random(name), units)
-        return encode(tokenizer, question, answer_start, chat)
+    def prompt(draw: _Draw, units: int) -> list[int]:
+        problem = draw(Random(name), units)
+        return question_ids(tokenizer, problem.question, problem.answer_start, chat)
 
-    ids = prompt(_fill(prompt, tokens - answer_tokens, task))
-    return _question(task, index, ids, problem(Random(name), 0).references, answer_tokens)
+    for draw in draws:
+        units = _fill(partial(prompt, draw), room, task)
+        ids = prompt(draw, units)
+        problem = draw(Random(name), units)
+        if not (fault := _too_short(ids, room) or _misplaced(tokenizer, problem.around, depth)):
+            break
+    else:
+        warn(f"a sample of {task} {fault}")
+    return _question(task, index, ids, problem.references, answer_tokens)
+
+
+def _too_short(ids: list[int], room: int) -> str | None:
+    if room - len(ids) <= max(_SLACK * room, _LEAST_SLACK):
+        return None
+    return f"has only {len(ids):,} of {room:,} tokens, since no further piece of its filler fits"
+
+
+def _misplaced(tokenizer: Any, around: Sequence[str], depth: float) -> str | None:
+    if not around:
+        return None
+    before, after = (len(plain_ids(tokenizer, text)) for text in around)
+    total = before + after
+    if abs(before - depth * total) <= max(_SLACK * total, _LEAST_SLACK):
+        return None
+    return f"has its needle at a depth of {before / total:.2f}, and not {depth:g}"
 
 
 def _question(
@@ -277,12 +317,8 @@ def _question(
     )
 
 
-# Each of RULER's tasks draws one problem from `rng`, with that many `units` of filler. The same
-# seed gives the same answer for any amount of filler.
-
-
 def _needles(
-    rng: Random, units: int, *, kind: _Needles, essay: Sequence[str], depth: float | None = None
+    rng: Random, units: int, *, kind: _Needles, pieces: Sequence[str], depth: float | None = None
 ) -> _Problem:
     noun = "number" if kind.value == "number" else "code"
     facts: dict[str, list[str]] = {}
@@ -297,8 +333,11 @@ def _needles(
         keys = [key for _ in range(units) if (key := _draw(rng, kind.key)) not in facts]
         filler = [_secret(key, _draw(rng, kind.value), noun) for key in keys]
     else:
-        filler = list(islice(cycle(essay if kind.haystack == "essay" else [_NOISE]), units))
-    text = (" " if kind.haystack == "essay" else "\n").join(_plant(filler, planted, depths))
+        filler = list(islice(cycle(pieces), units))
+    if kind.haystack == "essay":
+        text = prose(filler, planted, depths)
+    else:
+        text = "\n".join(plant(filler, planted, depths))
     references = [value for key in asked for value in facts[key]]
     if len(references) > 1:
         subject = f"secret {noun}s for {', '.join(asked)}"
@@ -309,9 +348,9 @@ def _needles(
         question = f"what is the {subject}?"
         answer_start = f"The {subject} is"
     opening = f"Read this text and note the secret {noun}s in it, as a question follows."
-    return _Problem(
-        f"{opening}\n{text}\nAccording to the text, {question}", answer_start, references
-    )
+    around = () if depth is None else text.split(planted[0], 1)
+    whole = f"{opening}\n{text}\nAccording to the text, {question}"
+    return _Problem(whole, answer_start, references, around)
 
 
 def _variable_tracking(rng: Random, units: int) -> _Problem:
@@ -322,7 +361,7 @@ def _variable_tracking(rng: Random, units: int) -> _Problem:
         value = str(rng.randrange(10_000, 100_000))
         sources = [value, *(f"VAR {name}" for name in names)]
         steps = [f"VAR {name} = {source}" for name, source in zip(names, sources, strict=False)]
-        text = "\n".join(_plant([_NOISE] * units, steps, sorted(rng.random() for _ in steps)))
+        text = "\n".join(plant([_NOISE] * units, steps, sorted(rng.random() for _ in steps)))
         return _Problem(
             f"Follow the assignments in this text.\n{text}\nWhich variables hold {value}?",
             f"The 5 variables that hold {value} are:",
@@ -435,6 +474,8 @@ def _fill(prompt: Callable[[int], list[int]], room: int, what: str) -> int:
         raise ValueError(f"tokens is {least - room:,} too few for {what} and its answer")
     low, high = 0, None  # `low` units of filler fit, and `high` do not
     while high is None or high - low > max(1, low // 500):
+        if low > 16 * room:  # these units add no tokens, so the search might never end
+            break
         units = 2 * low + 1 if high is None else (low + high) // 2
         if len(prompt(units)) <= room:
             low = units
@@ -448,14 +489,6 @@ def _after_example(
 ) -> _Problem:
     solved = f"{example.question}\n{example.answer_start} {join(example.references)}"
     return problem._replace(question=f"{solved}\n\n{problem.question}")
-
-
-def _plant(filler: list[str], planted: list[str], depths: list[float]) -> list[str]:
-    """The filler with each planted line at its depth, from 0 to 1."""
-    lines = list(filler)
-    for line, depth in reversed(list(zip(planted, depths, strict=True))):
-        lines.insert(round(depth * len(filler)), line)
-    return lines
 
 
 def _draw(rng: Random, kind: str) -> str:

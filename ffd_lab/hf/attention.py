@@ -148,7 +148,7 @@ class KernelAttention(SparseAttention):
 
     def _check_layer(self, call: AttentionCall, layer: PackedLayer, real: Tensor | None) -> None:
         if not _arrays.in_graph_capture(call.q):
-            layer.check_past(real)
+            layer.check_next(call.q.shape[2], real)
         if call.layer not in self.layers:
             raise ValueError(f"layer {call.layer} is to stay dense, but this cache has it packed")
         if (packed := layer.cache.config) is self.config:

@@ -5,6 +5,7 @@ a rule remembers of them. Since that lies in the model's cache, it follows copie
 beams.
 """
 
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
@@ -41,6 +42,7 @@ class PackedLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
+    window = math.inf  # a sliding one, if it is as long as the model's own
 
     def __init__(self, cache: KVCache) -> None:
         super().__init__()
@@ -54,7 +56,9 @@ class PackedLayer(CacheLayerMixin):
     def in_place_of(cls, stock: CacheLayerMixin, cache: KVCache) -> "PackedLayer":
         """It takes over the stock layer's recurrent state, but not its keys and values."""
         has_state = isinstance(stock, LinearAttentionLayer)
-        return _PackedLayerWithState(stock, cache) if has_state else cls(cache)
+        layer = _PackedLayerWithState(stock, cache) if has_state else cls(cache)
+        layer.window = getattr(stock, "sliding_window", math.inf)
+        return layer
 
     def update(self, k: Any, v: Any, *_: Any, **__: Any) -> tuple["NewTokens", "NewTokens"]:
         """Stores nothing: only the attention function is told which tokens are padding."""
@@ -77,8 +81,13 @@ class PackedLayer(CacheLayerMixin):
         self.positions += count
         self.real = real
 
-    def check_past(self, real: Tensor | None) -> None:
-        """The mask must say of the packed tokens what it said when they were packed."""
+    def check_next(self, count: int, real: Tensor | None) -> None:
+        """Refuse `count` more tokens if they would not see just what has been packed."""
+        if self.positions + count > self.window:
+            raise ValueError(
+                f"the text has outgrown the model's window of {self.window:,} tokens. Past it the "
+                "model slides its window, which a packed cache cannot do: use a shorter text"
+            )
         if real is None and self.real is None:
             return
         past = None if real is None else real[:, : self.positions]

@@ -24,6 +24,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 
 from ffd_lab.hf import hooks, layout, models
 from ffd_lab.hf.caches import PackedLayer
+from ffd_lab.hf.hub import first_line
 
 _OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have just checked the same
 _compiled: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
@@ -215,9 +216,8 @@ def _compile_step() -> Callable[..., Any]:
             with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
                 return step(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
             raise ValueError(
-                f"torch cannot compile this model's step ({cause}). Leave compile out"
+                f"torch cannot compile this model's step ({first_line(error)}). Leave compile out"
             ) from error
 
     return checked_step

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 from uuid import uuid4
@@ -83,10 +84,13 @@ class Run:
         attachment = compiled.CompilableAttachment(
             self._model, attention, compile, before=self._before_pass, after=self._after_pass
         )
-        self._undo = [attachment.detach]
+        self._is_enabled = True
+        self._undo = ExitStack()
+        self._undo.enter_context(attachment)
+        self._undo.enter_context(models.eval_mode(model))
         if self._model is not model:  # PEFT goes past the inner model's hooks
             hook = model.register_forward_pre_hook(hooks.note_logit_count, with_kwargs=True)
-            self._undo.append(hook.remove)
+            self._undo.callback(hook.remove)
 
     def disable(self) -> None:
         """Restore the model. The figures stay readable."""
@@ -163,10 +167,9 @@ class Run:
 
     def _restore(self) -> bool:
         """Restore the model with no warning. Returns whether that was still to do."""
-        undo, self._undo = self._undo, []
-        for step in undo:
-            step()
-        return bool(undo)
+        self._undo.close()
+        was_enabled, self._is_enabled = self._is_enabled, False
+        return was_enabled
 
     def _has_only_windows(self) -> bool:
         return not layout.of(self._model).seeing(models.window(self._model.config))

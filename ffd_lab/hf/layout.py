@@ -22,6 +22,7 @@ from transformers.cache_utils import (
 from ffd_lab._checks import warn
 from ffd_lab.hf import hooks, models
 from ffd_lab.hf.caches import REPLACEABLE
+from ffd_lab.hf.hub import first_line
 from ffd_lab.hf.models import Unsupported
 
 _PROMPT = 4  # tokens, and then one step
@@ -220,7 +221,7 @@ def _run_stock(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Any]:
     try:
         first, cache = _feed(model, ids[:, :-1], None)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise Unsupported(f"{type(model).__name__} cannot read token ids alone: {cause}") from error
     return torch.cat([first, _feed(model, ids, None)[0]]), cache
 

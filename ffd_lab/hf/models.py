@@ -15,6 +15,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from ffd_lab.hf import hub
+
 # Arguments of an attention function that do not change what it computes.
 _HARMLESS = {
     "cache_position",
@@ -98,12 +100,16 @@ def _ropes(config: PreTrainedConfig, *kinds: str) -> list[dict[str, Any]]:
 
 
 def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
+    options |= {"revision": revision, "trust_remote_code": False}
+    if not Path(name).is_dir():
+        what = f"load the model {name!r} from the Hugging Face hub"
+        with hub.downloading(what, "Check the name and the network, or give a folder") as where:
+            return kind.from_pretrained(name, **options, **where)
     try:
-        return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
-    except Exception as error:  # a failed download comes as any of a dozen types
-        where = "that folder" if Path(name).is_dir() else "the Hugging Face hub"
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load the model {name!r} from {where}: {cause}") from error
+        return kind.from_pretrained(name, **options)
+    except Exception as error:  # each kind of file fails in its own way
+        cause = hub.first_line(error)
+        raise ValueError(f"cannot load the model {name!r} from that folder: {cause}") from error
 
 
 def unwrapped(model: Any) -> PreTrainedModel:
@@ -233,16 +239,27 @@ def feed_steps(model: PreTrainedModel, ids: torch.Tensor, cache: Cache | None) -
 
 
 @contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[None]:
-    """Run with no dropout, gradient or compiling, and leave the random numbers as they were."""
-    training = {module: module.training for module in model.modules()}
-    model.eval()
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Turn dropout off for a while, in adapters too. Its noise would count as sparsity's error.
+
+    Every way into a model runs under this.
+    """
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     finally:
-        for module, was in training.items():
-            module.training = was
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    """`eval_mode` with no gradient or compiling, which leaves the random numbers as they were."""
+    eager = torch.compiler.set_stance("force_eager")
+    with eager, eval_mode(model), torch.no_grad(), torch.random.fork_rng([]):
+        yield
 
 
 def describe(model: PreTrainedModel) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab._files import PathLike
 from ffd_lab.hf import hooks, layout, models, prefills
 from ffd_lab.hf.rules import attention_received
-from ffd_lab.hf.text import token_ids, token_texts
+from ffd_lab.hf.text import UNFINISHED, Text, token_ids, token_texts
 from ffd_lab.traces.steps import step_positions
 
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²
@@ -24,7 +24,7 @@ _DRAWS = 4  # of the next token, at each of them
 
 def capture(
     model: Any,
-    text: str | Sequence[int],
+    text: Text | Sequence[int],
     *,
     tokenizer: Any = None,
     revision: str | None = None,
@@ -78,29 +78,36 @@ def capture(
     recorder = _Recorder(layers, positions, length, getattr(torch, dtype), history)
     cache = None
     last_part = max(0, len(ids) - _SENSITIVITY_TOKENS) if sensitivity else None
-    if prefill is not None:
-        count = min(positions[0], len(ids) - 1 if last_part is None else last_part)
-        cache = prefills.cache_of(model, ids, prefill, count, progress)
-        recorder.start = cache.get_seq_length()
-    before = _run(model, ids, cache, recorder, progress, last_part)
     settings = {"generated_tokens": generate, "max_tokens": max_tokens, "dtype": dtype}
     settings |= {name: True for name, used in (("chat", chat), ("spread", spread)) if used}
     info = {"source": "model", **models.describe(model), "settings": settings}
-    if sensitivity:
-        found = _sensitivity(model, ids[last_part:][:_SENSITIVITY_TOKENS], before)
-        info["sensitivity"] = {str(layer): found[layer] for layer in recorder.k}
+    with models.eval_mode(model):
+        if prefill is not None:
+            count = min(positions[0], len(ids) - 1 if last_part is None else last_part)
+            cache = prefills.cache_of(model, ids, prefill, count, progress)
+            recorder.start = cache.get_seq_length()
+        before = _run(model, ids, cache, recorder, progress, last_part)
+        if sensitivity:
+            found = _sensitivity(model, ids[last_part:][:_SENSITIVITY_TOKENS], before)
+            info["sensitivity"] = {str(layer): found[layer] for layer in recorder.k}
     return traces.from_arrays(
         {layer: torch.stack(queries) for layer, queries in recorder.q.items()},
         recorder.k,
         recorder.v,
         positions=positions,
         scale=recorder.scale,
-        tokens=None if tokenizer is None else token_texts(tokenizer, ids),
+        tokens=None if tokenizer is None else _texts(tokenizer, ids),
         token_ids=ids,
         history={layer: sums[:-1] for layer, sums in recorder.history.items()} or None,
         info=info,
         sink_logits=recorder.sink_logits,
     )
+
+
+def _texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """The text of each token. A character that the end of the trace cuts through is left out."""
+    *texts, last = token_texts(tokenizer, ids)
+    return [*texts, last.rstrip(UNFINISHED)]
 
 
 def _chosen_layers(

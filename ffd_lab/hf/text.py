@@ -1,10 +1,18 @@
-"""From text to token ids, and back to a text for each token."""
+"""From a text or a conversation to token ids, and back to a text for each token.
 
-from collections.abc import Sequence
-from typing import Any
+Start tokens and chat templates are dealt with here, for every way into a model.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from ffd_lab._checks import check_integers
 
+Turn: TypeAlias = Mapping[str, Any]  # as a chat template takes it: {"role": ..., "content": ...}
+Text: TypeAlias = str | Sequence[Turn]
+
+UNFINISHED = "\ufffd"  # what a tokenizer decodes a part of a character to
+_MOST_BYTES = 4  # of a character
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 _CLOSINGS = {
     "<think>": "</think>\n\n",
@@ -19,106 +27,212 @@ _DATE |= {"A": "Thursday", "a": "Thu", "H": "00", "M": "00", "S": "00"}
 def token_ids(
     model: Any, text: Any, tokenizer: Any, most: int | None = None, chat: bool = False
 ) -> list[int]:
-    """At most `most` ids. With `chat` it is the text that is cut, and not the template."""
-    if isinstance(text, str):
+    """At most `most` ids that the model knows, of a string, a conversation or token ids.
+
+    With `chat`, a string is a user's turn. It is then the string that is cut, and not the template.
+    """
+    if isinstance(text, str) or is_conversation(text):
         if tokenizer is None:
             raise ValueError("pass the model's tokenizer, or give token ids as the text")
         if not text:
             raise ValueError("text is empty")
-        text = _chat_within(tokenizer, text, most) if chat else text_ids(tokenizer, text)
+        wraps = chat and not _is_chat(tokenizer, text)
+        text = _chat_within(tokenizer, text, most) if wraps else text_ids(tokenizer, text)
     elif chat:
         raise ValueError("chat applies to a string, and the text is token ids")
     return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)[:most]
 
 
-def text_ids(tokenizer: Any, text: str) -> list[int]:
-    """A text's ids after the tokenizer's start tokens, unless the text spells those out already."""
-    ids = tokenizer(text, verbose=False)["input_ids"]
-    start = [x for x, own in zip(tokenizer("")["input_ids"], ids, strict=False) if x == own]
-    rest = ids[len(start) :]
-    return rest if rest[: len(start)] == start else ids
+def text_ids(tokenizer: Any, text: Text, name: str = "text") -> list[int]:
+    """The ids of a string or a conversation, with start tokens once and no end token added.
+
+    A conversation goes through the chat template. If the assistant is next, its turn is begun.
+    """
+    text = check_text(name, text)
+    if not isinstance(text, str):
+        return plain_ids(tokenizer, _written_out(tokenizer, text))
+    start = _start_ids(tokenizer)
+    ids = _after(start, plain_ids(tokenizer, text))
+    if start and _is_chat(tokenizer, text) and _chat_ids(tokenizer, "")[: len(start)] != start:
+        return plain_ids(tokenizer, text)  # the template itself has no start token
+    return start + ids
 
 
-def chat_ids(
-    tokenizer: Any, question: str, answer_start: str = "", direct: bool = False
-) -> list[int]:
-    """A question's ids in the chat template. `direct` leads a model past its reasoning."""
-    options = {"add_generation_prompt": True} | (_NO_REASONING if direct else {})
-    text = _written_out(tokenizer, [{"role": "user", "content": question}], **options)
-    for opening, closing in _CLOSINGS.items() if direct else ():  # some templates have no switch
-        if text.rstrip().endswith(opening):
-            text += closing
-    return tokenizer(text + answer_start, add_special_tokens=False, verbose=False)["input_ids"]
+def question_ids(tokenizer: Any, question: Text, answer_start: str, chat: bool) -> list[int]:
+    """The ids of a question and the beginning of its answer, which skips any reasoning.
+
+    With `chat` and a chat template, the question is a user's turn.
+    """
+    if isinstance(question, str) and chat and has_template(tokenizer):
+        if not _is_chat(tokenizer, question):
+            return _chat_ids(tokenizer, question, answer_start, direct=True)
+    elif answer_start and not answer_start[0].isspace():
+        answer_start = "\n" + answer_start
+    whole = f"{question}{answer_start}" if answer_start else question
+    return text_ids(tokenizer, whole, "prompt")
 
 
-def conversation_ids(tokenizer: Any, turns: Any) -> tuple[list[int], list[int]]:
-    """A conversation's ids in the chat template, and where each of the assistant's turns begins."""
-    if not isinstance(turns, list | tuple) or not all(map(_is_turn, turns)):
-        raise ValueError('a conversation is a list of {"role": ..., "content": ...}, both strings')
+def plain_ids(tokenizer: Any, text: str) -> list[int]:
+    """A string's ids, with nothing added."""
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def ids_of(turns: Sequence[Any]) -> list[int]:
-        text = _written_out(tokenizer, list(turns), **_NO_REASONING)
-        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    ids = ids_of(turns)
+def check_text(name: str, text: Any) -> Text:
+    """A string, or a conversation's turns."""
+    if isinstance(text, str):
+        return text
+    if not is_conversation(text):
+        raise ValueError(f"{name} must be a string or a list of turns, got {type(text).__name__}")
+    for number, turn in enumerate(text, start=1):
+        has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
+        if not (has_role and (isinstance(turn.get("content"), str) or turn.get("tool_calls"))):
+            raise ValueError(
+                f'turn {number} of {name} must be {{"role": ..., "content": ...}}, both strings, '
+                f"got {turn!r:.80}"
+            )
+    return [dict(turn) for turn in text]
+
+
+def is_conversation(text: Any) -> bool:
+    return isinstance(text, list | tuple) and any(isinstance(turn, Mapping) for turn in text)
+
+
+def has_template(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "chat_template", None))
+
+
+def template_marks(tokenizer: Any) -> list[str]:
+    """The special tokens that the chat template puts around a turn, without the start tokens."""
+    ids = _after(_start_ids(tokenizer), _chat_ids(tokenizer, ""))
+    special = tokenizer.added_tokens_decoder
+    return [str(special[i]) for i in ids if i in special] or ["[INST]"]
+
+
+def answer_starts(tokenizer: Any, turns: Sequence[Turn]) -> list[int]:
+    """Where each of the assistant's turns begins in a conversation's `text_ids`."""
+    ids = text_ids(tokenizer, turns)
     starts = []
     for i, turn in enumerate(turns):
         if turn["role"] == "assistant":  # it begins where the ids would differ with another answer
-            other = ids_of([*turns[:i], turn | {"content": "\ue000"}, *turns[i + 1 :]])
+            changed = [*turns[:i], {**turn, "content": "\ue000"}, *turns[i + 1 :]]
+            other = text_ids(tokenizer, changed)
             differ = (n for n, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)
             starts.append(next(differ, len(ids) - 1))
-    return ids, starts
+    return starts
 
 
-def _is_turn(x: Any) -> bool:
-    return isinstance(x, dict) and all(isinstance(x.get(key), str) for key in ("role", "content"))
-
-
-def _written_out(tokenizer: Any, turns: list[Any], **options: Any) -> str:
-    if not getattr(tokenizer, "chat_template", None):
-        raise ValueError("this model's tokenizer has no chat template")
-    if "strftime_now" in (template := tokenizer.get_chat_template()):
-        options |= {"chat_template": _fixed_clock() + template}
-    return tokenizer.apply_chat_template(turns, tokenize=False, **options)
-
-
-def _fixed_clock() -> str:
-    """A Jinja macro that takes the place of transformers' `strftime_now`."""
-    filters = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
-    return "{% macro strftime_now(form) %}{{ form" + filters + " }}{% endmacro %}"
-
-
-def _chat_within(tokenizer: Any, text: str, most: int | None) -> list[int]:
-    ids = chat_ids(tokenizer, text)
-    own = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    while most is not None and len(ids) > most:
-        if not (own := own[: most - len(ids)]):
-            raise ValueError(f"max_tokens={most} leaves no room for the text in the chat template")
-        ids = chat_ids(tokenizer, tokenizer.decode(own, clean_up_tokenization_spaces=False))
-    return ids
+def halves(text: Text) -> tuple[Text, Text]:
+    """A string cut in the middle, or a conversation before the user's turn nearest to it."""
+    if isinstance(text, str):
+        return text[: len(text) // 2], text[len(text) // 2 :]
+    questions = [i for i, turn in enumerate(text) if turn["role"] == "user"]
+    if len(questions) < 2:
+        raise ValueError("a conversation with one turn of the user's has no halves: give held_out")
+    sizes = [len(turn.get("content") or "") for turn in text]
+    middle = min(questions[1:], key=lambda i: abs(sum(sizes[:i]) - sum(sizes[i:])))
+    return text[:middle], [*text[: questions[0]], *text[middle:]]
 
 
 def answer_texts(tokenizer: Any, prompt: list[int], answer: list[int]) -> list[str]:
     """`token_texts` of an answer, read on from the start of the prompt's last character."""
-    ends = (prompt[-count:] for count in range(1, 9))
-    before = next((x for x in ends if not tokenizer.decode(x).startswith("\ufffd")), [])
+    ends = (prompt[-count:] for count in range(1, 65))
+    before = next((x for x in ends if not tokenizer.decode(x).startswith(UNFINISHED)), prompt)
     return token_texts(tokenizer, before + answer)[len(before) :]
 
 
 def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
     """Texts that join to the whole. A character of several tokens goes to the last of them."""
     texts = []
-    context = done = 0
+    context = 0  # decoding begins a little earlier, since some tokenizers drop a first space
+    done = 0  # the latest token that begins with a character
+    given = 0  # of the characters from there on, those that are in `texts`
+    waited = 0  # tokens that have finished no character
 
     def decode(start: int, stop: int) -> str:
         return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
 
     for stop in range(1, len(ids) + 1):
-        # After the token before it, since some tokenizers drop a space that comes first.
         text = decode(context, stop)[len(decode(context, done)) :]
-        if text.endswith("\ufffd") and stop - done < 8 and stop < len(ids):
-            texts.append("")
+        finished = text.rstrip(UNFINISHED)
+        waited = 0 if len(finished) > given else waited + 1
+        if finished != text and waited < 2 * _MOST_BYTES and stop < len(ids):
+            texts.append(finished[given:])
+            given = max(given, len(finished))
         else:
-            texts.append(text)
+            texts.append(text[given:])
             context, done = done, stop
+            given = waited = 0
     return texts
+
+
+def whole_characters(tokenizer: Any, ids: list[int]) -> str:
+    """The text of ids that may have been cut in the middle of a character, without that one."""
+    # Some tokenizers spoil all the characters before an unfinished one, too.
+    cuts = (ids[: len(ids) - dropped] for dropped in range(_MOST_BYTES))
+    texts = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in cuts)
+    return max((text.rstrip(UNFINISHED) for text in texts), key=len)
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text."""
+    pairs = zip(tokenizer("")["input_ids"], tokenizer("a")["input_ids"], strict=False)
+    return [a for a, b in pairs if a == b]
+
+
+def _after(start: list[int], ids: list[int]) -> list[int]:
+    return ids[len(start) :] if ids[: len(start)] == start else ids
+
+
+def _is_chat(tokenizer: Any, text: Text) -> bool:
+    """Whether this is a conversation: as turns, or as the chat template has written it out."""
+    if not isinstance(text, str):
+        return True
+    try:
+        marks = template_marks(tokenizer)
+    except ValueError:  # there is no template, or it takes no plain question
+        return False
+    return _without_start(tokenizer, text).startswith(tuple(marks))
+
+
+def _without_start(tokenizer: Any, text: str) -> str:
+    return text.removeprefix("".join(tokenizer.convert_ids_to_tokens(_start_ids(tokenizer))))
+
+
+def _chat_ids(
+    tokenizer: Any, question: str, answer_start: str = "", direct: bool = False
+) -> list[int]:
+    """A question's ids in the chat template. `direct` leads a model past its reasoning."""
+    turn = {"role": "user", "content": _without_start(tokenizer, question)}
+    text = _written_out(tokenizer, [turn], **(_NO_REASONING if direct else {}))
+    for opening, closing in _CLOSINGS.items() if direct else ():  # some templates have no switch
+        if text.rstrip().endswith(opening):
+            text += closing
+    return plain_ids(tokenizer, text + answer_start)
+
+
+def _chat_within(tokenizer: Any, text: str, most: int | None) -> list[int]:
+    ids = _chat_ids(tokenizer, text)
+    own = plain_ids(tokenizer, text)
+    while most is not None and len(ids) > most:
+        if not (own := own[: most - len(ids)]):
+            raise ValueError(f"max_tokens={most} leaves no room for the text in the chat template")
+        ids = _chat_ids(tokenizer, whole_characters(tokenizer, own))
+    return ids
+
+
+def _written_out(tokenizer: Any, turns: Sequence[Turn], **options: Any) -> str:
+    if not has_template(tokenizer):
+        raise ValueError("this model's tokenizer has no chat template")
+    if "strftime_now" in (template := tokenizer.get_chat_template()):
+        options |= {"chat_template": _fixed_clock() + template}
+    options |= {"add_generation_prompt": turns[-1]["role"] != "assistant"}
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise ValueError(f"the model's chat template refuses these turns: {error}") from error
+
+
+def _fixed_clock() -> str:
+    """A Jinja macro that takes the place of transformers' `strftime_now`."""
+    filters = "".join(f" | replace('%{code}', '{value}')" for code, value in _DATE.items())
+    return "{% macro strftime_now(form) %}{{ form" + filters + " }}{% endmacro %}"

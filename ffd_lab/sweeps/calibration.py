@@ -1,7 +1,7 @@
 """Find δ for each layer and query head, for a mean error or a traffic budget."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,12 +32,12 @@ _REPORTED = ("error", "error_p95", "error_max", "traffic", "kept", "tokens")
 
 def calibrate(
     model: Any,
-    text: str,
+    text: str | Sequence[Mapping[str, Any]],
     *,
     config: Config | None = None,
     error: float | None = None,
     traffic: float | None = None,
-    held_out: str | None = None,
+    held_out: str | Sequence[Mapping[str, Any]] | None = None,
     tokenizer: Any = None,
     revision: str | None = None,
     max_tokens: int | None = None,
@@ -61,21 +61,18 @@ def calibrate(
     config, _ = _checked(config, error, traffic)
     check_workers(jobs, None)
     steps = check_integer("steps", steps, low=1)
-    for name, given in (("text", text), ("held_out", text if held_out is None else held_out)):
-        if not isinstance(given, str):
-            raise ValueError(f"{name} must be a string, got {type(given).__name__}")
     from ffd_lab import hf
     from ffd_lab.hf import models
+    from ffd_lab.hf.text import check_text, halves, token_ids
 
+    text = check_text("text", text)
+    texts = halves(text) if held_out is None else (text, check_text("held_out", held_out))
     model, tokenizer = models.resolve(model, tokenizer, revision)
     if tokenizer is None:
         raise ValueError("pass the model's tokenizer")
     usual = min(models.window(model.config), 8192)
     limit = check_integer("max_tokens", usual if max_tokens is None else max_tokens, low=1)
-    halves = (
-        (text[: len(text) // 2], text[len(text) // 2 :]) if held_out is None else (text, held_out)
-    )
-    both = [tokenizer(half, verbose=False)["input_ids"][:limit] for half in halves]
+    both = [token_ids(model, x, tokenizer, limit) if x else [] for x in texts]
     if both[0] == both[1]:
         raise ValueError("the held-out text is the same as the fitted text, so would check nothing")
     if (shortest := min(map(len, both))) < 4 * config.page_size:

@@ -18,6 +18,7 @@ from ffd_lab.widgets.parts import html_text
 
 if TYPE_CHECKING:
     from ffd_lab.evals.decoding import SideBySide
+    from ffd_lab.hf.text import Text
 
 _SAMPLE_TOKENS = 2  # written again to check a user's rule whose digest is the same
 # The height is fixed, so that the page holds still while the text changes.
@@ -39,7 +40,7 @@ class _Generation:
 
 
 def explore_generation(
-    prompt: Trace | str | None = None,
+    prompt: "Trace | Text | None" = None,
     model: Any = None,
     tokenizer: Any = None,
     *,
@@ -49,12 +50,13 @@ def explore_generation(
     """Let a model go on from a text, densely and under a rule. Needs torch and transformers.
 
     Args:
-        prompt: A text, or a trace: its text up to its first step. By default the bundled trace.
+        prompt: A string, a conversation's turns, or a trace: its text up to its first step. By
+            default the bundled trace.
         model: A name, a folder, or a loaded model with its `tokenizer`. By default the trace's.
         method: Anything that `methods.get` takes. In the explorer, type its name.
         tokens: How many to write.
     """
-    source = prompt if isinstance(prompt, str) else parts.trace_or_example(prompt)
+    source = prompt if isinstance(prompt, str | list | tuple) else parts.trace_or_example(prompt)
     return GenerationExplorer(source, model, tokenizer, method, tokens)
 
 
@@ -64,7 +66,7 @@ class GenerationExplorer(Explorer):
     _maker = "explore_generation"
 
     def __init__(
-        self, prompt: Trace | str, model: Any, tokenizer: Any, method: MethodLike, tokens: int
+        self, prompt: "Trace | Text", model: Any, tokenizer: Any, method: MethodLike, tokens: int
     ) -> None:
         rule = methods.get(method)
         tokens = check_integer("tokens", tokens, 1, 4096)
@@ -176,7 +178,7 @@ def _side_by_side(rows: pd.DataFrame) -> str:
     return f"<div style='display:flex;gap:12px;max-width:864px'>{boxes}</div>{verdict}"
 
 
-def _writer(prompt: Trace | str, model: Any, tokenizer: Any) -> "SideBySide":
+def _writer(prompt: "Trace | Text", model: Any, tokenizer: Any) -> "SideBySide":
     """Load the model if need be, and give it the prompt."""
     from ffd_lab.evals.decoding import SideBySide
     from ffd_lab.hf import models
@@ -191,7 +193,7 @@ def _writer(prompt: Trace | str, model: Any, tokenizer: Any) -> "SideBySide":
     if model is None:
         raise ValueError("name the model: a text or this trace does not say which")
     model, tokenizer = models.resolve(model, tokenizer, revision)
-    if isinstance(prompt, str):
+    if not isinstance(prompt, Trace):
         return SideBySide(model, tokenizer, prompt)
     stop = prompt.positions[0] + 1
     is_traces_model = models.describe(model)["model"] == prompt.info.get("model")

@@ -1,0 +1,70 @@
+"""A text in any script as filler: cut into pieces, between which facts can be planted."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import regex
+
+from ffd_lab.evals.samples import UNSPACED
+
+_SENTENCE = r" ?(?:\S*[^\s.!?] ){0,59}\S+"  # or 60 words, where no sentence ends
+_CLOSING = r"\p{Close_Punctuation}\p{Final_Punctuation}"
+# Other scripts end a sentence with signs of their own, or like Thai with a space.
+_OTHER_ENDS = (
+    rf"(?V1)(?<=[\p{{Sentence_Terminal}}--\p{{ASCII}}][{_CLOSING}]*)"
+    rf"(?![\p{{Sentence_Terminal}}{_CLOSING}])|(?<={UNSPACED})(?= {UNSPACED})"
+)
+_WORD = r" ?\S+"
+_CHARACTER = r" ?\X"  # with its accents
+
+
+class Filler:
+    """Iterate over it for ever finer ways to cut a text. A piece begins with its space, if any.
+
+    The first way is into sentences. In the others a piece stands once for each of its tokens, so
+    that a share of the pieces is that share of the tokens.
+    """
+
+    def __init__(self, tokenizer: Any, text: str) -> None:
+        self._tokenizer = tokenizer
+        parts = regex.split(_OTHER_ENDS, " " + " ".join(text.split()))
+        self._sentences = [x for part in parts for x in regex.findall(_SENTENCE, part)]
+
+    def __iter__(self) -> Iterator[list[str]]:
+        yield self._sentences
+        yield self._sentences_by_token
+        yield self._words_by_token
+        yield self._characters_by_token
+
+    @cached_property
+    def _sentences_by_token(self) -> list[str]:
+        return self._by_token(self._sentences)
+
+    @cached_property
+    def _words_by_token(self) -> list[str]:
+        return self._by_token([x for part in self._sentences for x in regex.findall(_WORD, part)])
+
+    @cached_property
+    def _characters_by_token(self) -> list[str]:
+        return self._by_token(regex.findall(_CHARACTER, "".join(self._sentences)))
+
+    def _by_token(self, pieces: list[str]) -> list[str]:
+        """Each piece, after an empty one for each of its tokens but the last."""
+        kinds = list(dict.fromkeys(pieces))
+        ids = self._tokenizer(kinds, add_special_tokens=False, verbose=False)["input_ids"]
+        counts = dict(zip(kinds, map(len, ids), strict=True))
+        return [x for piece in pieces for x in [""] * (counts[piece] - 1) + [piece]]
+
+
+def plant(filler: Sequence[str], facts: Sequence[str], depths: Sequence[float]) -> list[str]:
+    """The filler with each fact at its depth, from 0 to 1."""
+    pieces = list(filler)
+    for fact, depth in reversed(list(zip(facts, depths, strict=True))):
+        pieces.insert(round(depth * len(filler)), fact)
+    return pieces
+
+
+def prose(filler: Sequence[str], facts: Sequence[str], depths: Sequence[float]) -> str:
+    """One line of a `Filler`'s pieces, with each fact between spaces at its depth."""
+    return " ".join("".join(plant(filler, [f" {x} " for x in facts], depths)).split())
