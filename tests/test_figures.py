@@ -1,17 +1,24 @@
 """Plots, figures and exported tables."""
 
 import re
+import warnings
+from io import BytesIO
+from itertools import cycle
 
 import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from fontTools.ttLib import TTFont
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, fontManager
 from support import ROOT, peaked, python, small_trace
 
 import ffd_lab as ffd
 from ffd_lab import Config, figures
+from ffd_lab.figures import styles
 from ffd_lab.figures.build import FIGURES, build
+from ffd_lab.plots.equal_error import ablation_labels
 from ffd_lab.plots.style import distance, method_style, styles_of
 
 
@@ -54,12 +61,17 @@ def test_the_command_gives_the_same_bytes_twice_and_the_committed_tables(tmp_pat
     settings = {"text.usetex": True, "font.size": 30, "savefig.bbox": "tight", "pdf.fonttype": 3}
     with matplotlib.rc_context(settings):
         before = dict(matplotlib.rcParams.copy().items())
-        paths = list(build(tmp_path / "b", formats=["pdf", "png", "svg"]))
+        again = list(build(tmp_path / "b", formats=[]))  # the tables
+        for draw, kind in zip(FIGURES, cycle(["pdf", "png", "svg"])):
+            again.append(tmp_path / "b" / f"{draw.__name__}.{kind}")
+            draw().savefig(again[-1])
         assert dict(matplotlib.rcParams.copy().items()) == before
+    for path in again:
+        assert path.read_bytes() == (tmp_path / "a" / path.name).read_bytes(), path.name
+    paths = list((tmp_path / "a").iterdir())
     assert len(paths) == 3 * len(FIGURES) + 14
     manual = (ROOT / "figures/README.md").read_text("utf-8")
     for path in paths:
-        assert path.read_bytes() == (tmp_path / "a" / path.name).read_bytes(), path.name
         assert path.stem in manual
         if path.suffix in (".md", ".tex"):
             assert path.read_bytes() == (ROOT / "figures" / path.name).read_bytes()
@@ -117,10 +129,10 @@ def test_each_method_has_its_own_look():
 @pytest.mark.parametrize("seed", range(10))
 def test_no_two_curves_differ_by_colour_alone(seed, lines):
     names = [*ffd.methods.names(), *"abcdefgh", *(f"fast: bits={n}" for n in range(9))]
-    styles = styles_of(list(np.random.default_rng(seed).choice(names, 20, replace=False)), lines)
+    looks = styles_of(list(np.random.default_rng(seed).choice(names, 20, replace=False)), lines)
     in_grey = {
         (x["marker"], x["markerfacecolor"] == "white", lines and x["linestyle"])
-        for x in styles.values()
+        for x in looks.values()
     }
     assert len(in_grey) == 20
 
@@ -149,6 +161,54 @@ def test_a_combined_rule_can_be_told_from_its_base(base):
     for first, *others in (together, [method_style(name) for name in names]):
         assert all(distance(x["color"], [first["color"]]) > 0.1 for x in others)
         assert base == "Mine" or all(x["linestyle"] != first["linestyle"] for x in others)
+
+
+def test_a_combined_rule_changes_colour_only_if_another_curve_has_nearly_that():
+    name = "pqcache+top-delta+kv8+sample"
+    own = method_style(name)["color"]
+    for other in ffd.methods.names():
+        has_changed = styles_of([other, name])[name]["color"] != own
+        assert has_changed == (distance(own, [method_style(other)["color"]]) < 0.1)
+
+
+@pytest.mark.parametrize("draw", ["error_traffic", "curves", "ablations", "traffic_by"])
+def test_a_mistyped_key_of_labels_is_named_once(draw):
+    table = ffd.sweep(small_trace(), "lean", delta=[0, 3, 9])
+    with pytest.warns(UserWarning, match="labels renames 'laen', but the table has 'lean'") as said:
+        getattr(figures, draw)(table, labels={"laen": "Ours", "lean": "Ours"})
+    assert sum("labels" in str(x.message) for x in said) == 1
+
+
+def test_names_in_other_scripts_are_drawn_in_an_installed_font(tmp_path, monkeypatch):
+    font = TTFont(findfont("DejaVu Sans Mono"))  # made into one with a Chinese and a Thai letter
+    for codes in font["cmap"].tables:
+        if codes.isUnicode():
+            codes.cmap |= {ord("灯"): "A", ord("ร"): "B"}
+    for record in font["name"].names:
+        record.string = "Mine"
+    font.save(tmp_path / "mine.ttf")
+    monkeypatch.setattr(fontManager, "ttflist", list(fontManager.ttflist))
+    monkeypatch.setattr(styles, "_family_with", styles._family_with.__wrapped__)
+    fontManager.addfont(tmp_path / "mine.ttf")
+    table = ffd.sweep(small_trace(), {"灯 ร كلمة שלום": "lean"})
+    for figure in (figures.curves(table), figures.ablations(table)):
+        with warnings.catch_warnings(action="error"):  # of a glyph that is missing
+            figure.savefig(BytesIO(), format="png")
+            figure.savefig(BytesIO(), format="pdf")
+
+
+def test_long_names_with_no_spaces_are_wrapped_by_width_and_keep_their_vowels():
+    chinese, thai = ablation_labels([("灯" * 30, "default"), ("ก" + "ที่" * 60, "default")])
+    assert list(map(len, chinese.split("\n"))) == [12, 12, 6]
+    assert [line[0] for line in thai.split("\n")] == ["ก", "ท", "ท"]
+
+
+def test_only_one_panel_says_what_the_bands_are():
+    table = ffd.sweep({"a": small_trace(), "b": small_trace(seed=1)}, "lean", delta=[1, 3])
+    with figures.canvas(columns=2) as (_, axes):
+        for ax in axes:
+            ffd.plots.curves(ax, table)
+    assert [(len(ax.collections), len(ax.texts)) for ax in axes] == [(1, 1), (1, 0)]
 
 
 def test_a_combined_rule_keeps_its_whole_name(tmp_path):

@@ -205,10 +205,8 @@ def ruler(summary: Table = None, *, style: str = "icml") -> StyledFigure:
     """Scores by task and setting, from `evals.summary` of RULER or LongBench."""
     summary = results("ruler_4k") if summary is None else summary
     check_columns(summary, "evals.summary", "task")
-    with canvas(style, aspect=_column_aspect(style, 1.8 * summary.task.nunique() + 6)) as (
-        figure,
-        ax,
-    ):
+    lines = 1.8 * summary.task.nunique() + 6
+    with canvas(style, aspect=_column_aspect(style, lines)) as (figure, ax):
         plots.task_scores(ax, summary)
     return figure
 
@@ -275,7 +273,7 @@ def _fronts(
     cost: str = "traffic",
     bands: bool | None = None,
 ) -> StyledFigure:
-    lines = Lines.of_fronts(table, error, cost, variants, bands)
+    lines = Lines.of_fronts(table, error, cost, variants, bands, labels)
     large, rest = _large_and_rest(list(lines.styles), main)
     rows, across = _grid_of_panels(len(rest), width)
     small = [list(x) for x in np.array_split(np.array(rest, object), rows * across)] if rest else []
@@ -287,12 +285,12 @@ def _fronts(
             top, bottom = figure.subfigures(2, squeeze=False, height_ratios=(1, below)).flat
             ax = top.subplots()
             panels = list(bottom.subplots(rows, across, squeeze=False).flat)
-        lines.draw(ax, large, labels=labels, floor=floor)
+        lines.draw(ax, large, floor)
         _legend(ax, width)
         lines.bands_over = ""  # bands would drown a small panel
         for panel, names in zip(panels, small, strict=True):
             lines.draw_faintly(panel, large)
-            lines.draw(panel, names, labels=labels, floor=floor)
+            lines.draw(panel, names, floor)
             for line in panel.lines:
                 line.set_markersize(0.7 * line.get_markersize())
             log_axis(panel, "x", (1,))

@@ -3,7 +3,8 @@
 import os
 from base64 import b64encode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from io import BytesIO
 from pathlib import Path
 from threading import RLock
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Text
 
 from ffd_lab._checks import check_choice, check_number
 from ffd_lab._files import replacing
@@ -55,6 +58,8 @@ class StyledFigure(Figure):
 
     def draw(self, renderer: Any) -> None:
         with self.styled():
+            for text in self.findobj(Text):
+                _add_fonts(text)
             super().draw(renderer)
 
     def savefig(self, fname: Any, **options: Any) -> None:
@@ -104,6 +109,34 @@ def canvas(
 
 def style_named(name: str) -> Style:
     return STYLES[check_choice("style", name, list(STYLES))]
+
+
+def _add_fonts(text: Text) -> None:
+    """Add installed fonts for letters that the style's fonts lack, such as Chinese or Thai."""
+    families = list(text.get_fontfamily())
+    for letter in text.get_text():
+        if letter.isascii() or any(_has_letter(family, letter) for family in families):
+            continue
+        if family := _family_with(letter):
+            families.append(family)
+            text.set_fontfamily(families)
+
+
+@cache
+def _has_letter(family: str, letter: str) -> bool:
+    return bool(get_font(findfont(FontProperties(family=[family]))).get_char_index(ord(letter)))
+
+
+@cache
+def _family_with(letter: str) -> str | None:
+    """An installed font that has a letter: a TrueType one if possible, which a PDF embeds best."""
+    for font in sorted(fontManager.ttflist, key=lambda x: (not x.fname.endswith(".ttf"), x.name)):
+        if "lastresort" in font.name.lower().replace(" ", ""):  # it has a box for every letter
+            continue
+        with suppress(OSError, RuntimeError):  # matplotlib's list of fonts may be out of date
+            if get_font(font.fname).get_char_index(ord(letter)):
+                return font.name
+    return None
 
 
 def _settings(style: Style) -> dict[Any, Any]:

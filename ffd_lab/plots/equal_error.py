@@ -15,14 +15,17 @@ from ffd_lab.plots.style import (
     INK,
     PALE,
     check_columns,
+    check_labels,
     in_order,
     label_axes,
+    leading_marks,
     legend_beside,
     literal,
     log_axis,
     method_style,
     note_once,
     styles_of,
+    text_width,
 )
 from ffd_lab.sweeps.fronts import Fronts
 from ffd_lab.sweeps.rows import figures_in
@@ -51,6 +54,7 @@ def ablations(
     cells = _cells(table, ["method", "variant"], error)
     methods = in_order(cells.index.get_level_values("method"))
     names = sorted(cells.index, key=lambda x: (methods.index(x[0]), x[1] != "default"))
+    labels = check_labels(labels, (part for name in names for part in name))
     for row, name in enumerate(names):
         cell = cells.loc[name]
         method, variant = name
@@ -78,12 +82,13 @@ def ablation_labels(
     headed = {method for method, variant in names if variant == "default"}
     found = []
     for method, variant in names:
-        rule, change = labels.get(method, method), labels.get(variant, _in_words(variant))
+        rule = labels.get(method, method)
+        change = labels.get(variant, _in_words(variant))
         if method in headed:
             text = rule if variant == "default" else change
         else:
             text = f"{rule}, {change}"
-        found.append(_wrapped(literal(text)))
+        found.append(literal(_wrapped(text)))
     return found
 
 
@@ -103,9 +108,11 @@ def traffic_by(
     """
     cells = _cells(table, ["method", _check_axis("x", x, table)], error, warn_of_grids=True)
     places = cells.index.unique(x).sort_values()
-    for name, style in styles_of(in_order(cells.index.unique("method"))).items():
+    methods = in_order(cells.index.unique("method"))
+    labels = check_labels(labels, methods)
+    for name, style in styles_of(methods).items():
         part = cells.loc[name].reindex(places)
-        ax.plot(places, part.traffic, label=literal((labels or {}).get(name, name)), **style)
+        ax.plot(places, part.traffic, label=literal(labels.get(name, name)), **style)
         if part.low.notna().any():
             ax.fill_between(places, part.low, part.high, color=style["color"], alpha=0.16, lw=0)
             note_once(ax, f"95% bands over {cells.over.iloc[0]}")
@@ -128,7 +135,8 @@ def traffic_map(ax: Axes, table: pd.DataFrame, x: str, y: str, *, error: float =
         raise ValueError(f"table must hold one method, but has {', '.join(table.method.unique())}")
     axes = [_check_axis("y", y, table.drop(columns=_check_axis("x", x, table))), x]
     cells = _cells(table, axes, error).sort_index()
-    grid, words = cells.traffic.unstack(), cells.words.unstack().fillna("")
+    grid = cells.traffic.unstack()
+    words = cells.words.unstack().fillna("")
     least, most = cells.traffic.min(), cells.traffic.max() * 1.001
     image = ax.imshow(grid, "cividis", vmin=least, vmax=most, aspect="auto")
     image.set_interpolation("nearest")
@@ -180,9 +188,15 @@ def _in_words(variant: str) -> str:
     return ", ".join(words(*x) for x in settings_of(variant)) or variant
 
 
-def _wrapped(label: str) -> str:
-    """In lines of about 24 characters. A name such as "a+top-k+kv8" is broken only before a +."""
-    if "+" not in label:
-        return "\n".join(wrap(label, 24))
-    lines = wrap(label.replace("+", " +"), 26, break_on_hyphens=False)
-    return "\n".join(lines).replace(" +", "+")
+def _wrapped(text: str) -> str:
+    """In lines about 24 letters wide. A name such as "a+top-k+kv8" is broken only before a +."""
+    density = (len(text) + 1) / (text_width(text) + 1)
+    if "+" in text:
+        lines = wrap(text.replace("+", " +"), round(26 * density), break_on_hyphens=False)
+    else:
+        lines = wrap(text, round(24 * density))
+    wrapped = ""
+    for line in lines:  # a script with no spaces is cut anywhere, even before a vowel sign
+        marks = leading_marks(line)
+        wrapped += f"{marks}\n{line.removeprefix(marks)}"
+    return wrapped.strip("\n").replace(" +", "+")

@@ -14,6 +14,7 @@ from ffd_lab.plots.style import (
     INK,
     PALE,
     check_columns,
+    check_labels,
     in_order,
     label_axes,
     legend_beside,
@@ -33,6 +34,8 @@ _EXACT = 1e-9  # such a point has no place on a logarithmic axis, and a line to 
 _MOST_BANDS = 5  # more of them hide each other
 _USELESS = 0.6  # an output error above which rules are not worth telling apart
 
+Labels = Mapping[str, str] | None  # new names for methods or curves
+
 
 def fronts(
     ax: Axes,
@@ -42,7 +45,7 @@ def fronts(
     floor: float = 0.005,
     legend: bool = True,
     variants: bool = False,
-    labels: Mapping[str, str] | None = None,
+    labels: Labels = None,
     cost: str = "traffic",
     bands: bool | None = None,
 ) -> None:
@@ -52,8 +55,7 @@ def fronts(
     renames methods, which keep their colours. `bands` are drawn by default for up to 5 curves, if
     there are several texts or steps to resample.
     """
-    lines = Lines.of_fronts(table, error, cost, variants, bands)
-    lines.draw(ax, labels=labels, floor=floor)
+    Lines.of_fronts(table, error, cost, variants, bands, labels).draw(ax, floor=floor)
     if legend:
         legend_beside(ax)
 
@@ -65,7 +67,7 @@ def curves(
     x: str = "traffic",
     *,
     legend: bool = True,
-    labels: Mapping[str, str] | None = None,
+    labels: Labels = None,
     bands: bool | None = None,
 ) -> None:
     """Any figure `y` of a sweep or an evaluation against `x`.
@@ -73,7 +75,7 @@ def curves(
     Against another figure, such as "traffic" or "kept", each variant of a method is a curve along
     its knob. Against "length", "layer" or another column, each point is a curve.
     """
-    Lines.of_columns(table, y, x, bands).draw(ax, labels=labels)
+    Lines.of_columns(table, y, x, bands, labels).draw(ax)
     if legend:
         legend_beside(ax)
 
@@ -85,7 +87,7 @@ def drift(
     *,
     bins: int = 8,
     legend: bool = True,
-    labels: Mapping[str, str] | None = None,
+    labels: Labels = None,
 ) -> None:
     """The mean of `y` in each of so many `bins` of steps, from the rows of an evaluation.
 
@@ -99,7 +101,8 @@ def drift(
     middles = (edges[:-1] + edges[1:]) / 2
     position = middles[np.searchsorted(edges, steps.step, side="right") - 1]
     binned = steps.drop(columns="setting").assign(position=position)
-    Lines.of_columns(binned, y, "position", bands=count >= 2 * len(middles)).draw(ax, labels=labels)
+    has_bands = count >= 2 * len(middles)
+    Lines.of_columns(binned, y, "position", has_bands, labels).draw(ax)
     ax.set_xlim(0, count)
     if "answers_at" in steps and steps.trace.nunique() == 1:
         for start in str(steps.answers_at.iloc[0]).split()[1:]:
@@ -112,11 +115,12 @@ class Lines:
     """The curves of one picture: rows of a summary, each with its `curve` and its band's ends."""
 
     def __init__(
-        self, points: Points, rows: pd.DataFrame, x: str, y: str, bands: bool | None
+        self, points: Points, rows: pd.DataFrame, x: str, y: str, bands: bool | None, labels: Labels
     ) -> None:
         self.x, self.y = x, y
         self.bands_over = ""  # such as "3 texts". While it is empty, no bands are drawn
         self.rows = rows
+        self.labels = check_labels(labels, [*points.table.method, *rows.curve])
         check_choice("bands", bands, (None, False, True))
         if bands or (bands is None and rows.curve.nunique() <= _MOST_BANDS):
             self._add_bands(points, required=bool(bands))
@@ -126,17 +130,25 @@ class Lines:
 
     @classmethod
     def of_fronts(
-        cls, table: pd.DataFrame, error: str, cost: str, variants: bool, bands: bool | None
+        cls,
+        table: pd.DataFrame,
+        error: str,
+        cost: str,
+        variants: bool,
+        bands: bool | None,
+        labels: Labels,
     ) -> "Lines":
         found = Fronts(table, ["method", "variant"] if variants else "method", error, cost)
         usual = ERRORS if error == "error" else found.rows[error].quantile([0.25, 0.5, 0.75])
         found.warn_if_tail_decides(list(usual), error)
         rows = found.points.table.loc[found.unbeaten()]
         curve = with_variant(rows) if variants else rows.method
-        return cls(found.points, rows.assign(curve=curve), cost, error, bands)
+        return cls(found.points, rows.assign(curve=curve), cost, error, bands, labels)
 
     @classmethod
-    def of_columns(cls, table: pd.DataFrame, y: str, x: str, bands: bool | None) -> "Lines":
+    def of_columns(
+        cls, table: pd.DataFrame, y: str, x: str, bands: bool | None, labels: Labels
+    ) -> "Lines":
         columns = list(getattr(table, "columns", ()))
         if x == "length":
             x = next((name for name in ("context_length", "length") if name in columns), "tokens")
@@ -154,21 +166,15 @@ class Lines:
         if not along_knob:
             values = [format_name("", value) if pd.notna(value) else "" for value in rows.value]
             curve = rows.method + values + (" " + rows.variant).replace(" default", "")
-        return cls(points, rows.assign(curve=curve).sort_values(x, kind="stable"), x, y, bands)
+        rows = rows.assign(curve=curve).sort_values(x, kind="stable")
+        return cls(points, rows, x, y, bands, labels)
 
-    def draw(
-        self,
-        ax: Axes,
-        names: list[str] | None = None,
-        *,
-        labels: Mapping[str, str] | None = None,
-        floor: float | None = None,
-    ) -> None:
+    def draw(self, ax: Axes, names: list[str] | None = None, floor: float | None = None) -> None:
         """Draw the curves called `names`, or all. The axes always have room for all."""
         for name in names or self.styles:
             part = self._shown(name)
             style = self.styles[name]
-            text = literal(self._renamed(name, labels or {}))
+            text = literal(self._renamed(name))
             ax.plot(part[self.x], part[self.y], label=text, **style)
             if self.bands_over:
                 band = part[self.x], part._low, part._high
@@ -177,7 +183,8 @@ class Lines:
                 else:
                     ax.vlines(*band, style["color"], alpha=0.4)
         if self.dense is not None and self.y not in LOGARITHMIC:
-            ax.axhline(self.dense, color=INK, linestyle=":", linewidth=0.8, label=DENSE)
+            text = literal(self.labels.get(DENSE, DENSE))
+            ax.axhline(self.dense, color=INK, linestyle=":", linewidth=0.8, label=text)
         if self.bands_over:
             note_once(ax, f"95% bands over {self.bands_over}")
         self._set_axes(ax, floor)
@@ -186,10 +193,10 @@ class Lines:
         for part in map(self._shown, names):
             ax.plot(part[self.x], part[self.y], color=PALE, linewidth=0.8, zorder=1)
 
-    def _renamed(self, curve: str, labels: Mapping[str, str]) -> str:
+    def _renamed(self, curve: str) -> str:
         """A method's new name holds for all of its curves, unless one has its own."""
         method = self.rows.method[self.rows.curve == curve].iloc[0]
-        return labels.get(curve, labels.get(method, method) + curve.removeprefix(method))
+        return self.labels.get(curve, self.labels.get(method, method) + curve.removeprefix(method))
 
     def _shown(self, name: str) -> pd.DataFrame:
         """The points of a curve that the y axis has a place for."""

@@ -1,7 +1,8 @@
 """What all pictures share. Most colours are Okabe and Ito's or Tol's, for colour-blind readers."""
 
-from collections.abc import Iterable
-from itertools import product
+import unicodedata
+from collections.abc import Iterable, Mapping
+from itertools import product, takewhile
 from typing import Any
 from zlib import crc32
 
@@ -11,6 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ffd_lab._checks import warn
 
 BLUE, SKY, VERMILION, ORANGE, GREEN = "#0072B2", "#56B4E9", "#D55E00", "#E69F00", "#009E73"
 PINK, INDIGO, OLIVE, TEAL = "#CC79A7", "#332288", "#999933", "#44AA99"
@@ -53,6 +56,7 @@ _METHODS: dict[str, tuple[str, Any, Any]] = {
 _OTHER_COLOURS = (INK, "#AA4499", "#117733", "#CC6677", "#6699CC", "#997700", "#EE3377")
 _SPARE_COLOURS = (*_OTHER_COLOURS, VERMILION, ORANGE, BLUE, SKY, GREEN, PINK, INDIGO, OLIVE)
 _APART = 0.17  # the least `distance` between colours that are easy to tell apart
+_ALIKE = 0.1  # below this `distance` they are mistaken for each other
 _OTHER_MARKERS = ("*", "d", "o", (4, 1, 0), "P")
 _VARIANT_LINES = ((0, (1, 1)), (0, (6, 2)), (0, (3, 1, 1, 1)), (0, (3, 1, 1, 1, 1, 1)))
 _MARKERS = "sD^vo<>PX*d"  # shapes that differ even when they are small
@@ -95,7 +99,8 @@ def styles_of(names: list[str], lines: bool = True) -> dict[str, dict[str, Any]]
             if len(set(methods)) == 1:  # so colour is not needed to tell methods apart
                 style["color"] = _farthest_colour(taken)
         elif method not in _METHODS:
-            if distance(style["color"], taken) < _APART:
+            # A combined rule recurs from figure to figure, so keeps its colour if it at all can.
+            if distance(style["color"], taken) < (_ALIKE if "+" in method else _APART):
                 style["color"] = _farthest_colour(taken)
             style["markerfacecolor"] = style["color"]
         taken.append(style["color"])
@@ -152,6 +157,27 @@ def literal(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
+def text_width(text: str) -> int:
+    """About how many Latin letters it is wide. A Chinese character takes two, and a mark none."""
+    spacing = [x for x in text if unicodedata.category(x) != "Mn"]
+    return sum(2 if unicodedata.east_asian_width(x) in ("W", "F") else 1 for x in spacing)
+
+
+def leading_marks(text: str) -> str:
+    """The accents and vowel signs that a cut has parted from the letter before them."""
+    return "".join(takewhile(lambda x: unicodedata.category(x).startswith("M"), text))
+
+
+def check_labels(labels: Mapping[str, str] | None, names: Iterable[str]) -> Mapping[str, str]:
+    """New names for some of `names`. Another key only warns, as figures may share labels."""
+    known = list(dict.fromkeys(names))
+    if unknown := [repr(name) for name in labels or () if name not in known]:
+        warn(
+            f"labels renames {', '.join(unknown)}, but the table has {', '.join(map(repr, known))}"
+        )
+    return labels or {}
+
+
 def label_axes(ax: Axes, x: str, y: str) -> None:
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
@@ -172,7 +198,7 @@ def _plain(x: float) -> str:
 
 def legend_above(ax: Axes, columns: int, **options: Any) -> None:
     """Put the legend above the axes, in `columns`, or in fewer if the labels would not fit."""
-    longest = max(map(len, ax.get_legend_handles_labels()[1]), default=1)
+    longest = max(map(text_width, ax.get_legend_handles_labels()[1]), default=1)
     axes_points = 72 * ax.bbox.width / ax.figure.dpi
     points = FontProperties(size=options.setdefault("fontsize", "small")).get_size_in_points()
     entry_points = points * (0.4 * longest + 3.3)
