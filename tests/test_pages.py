@@ -1,6 +1,7 @@
 """The linked view, the sweep's curves and the site as saved pages, against the reference."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +16,23 @@ from ffd_lab.cli import main
 from ffd_lab.course import site as site_maker
 from ffd_lab.methods import FFD, Method, Scan, block_max, top
 from ffd_lab.widgets import explore, explore_heads, explore_sweep, scenes
-from ffd_lab.widgets.scenes import Masks, stops_of
+from ffd_lab.widgets.scenes import Masks, saved_view, stops_of
 
 COMBINED = "pqcache+top-delta+kv8+sample"
 PHONE = {"width": 375, "height": 667}
 HOSTILE = "</script><img src=x onerror='window.ran=1'><!--$a$ \\   𝒳"
+
+# Sets layer, head, step and the knob in one call. Playwright's own actions each wait for frames.
+CHOOSE = """([place, value]) => {
+    ["layer", "head", "step"].forEach((name, i) => {
+        const menu = document.querySelector(`select[aria-label=${name}]`);
+        menu.selectedIndex = place[i];
+        menu.dispatchEvent(new Event("change"));
+    });
+    const slider = document.querySelector("input[type=range]");
+    slider.value = value;
+    for (const kind of ["input", "change"]) slider.dispatchEvent(new Event(kind));
+}"""
 
 
 @dataclass
@@ -100,9 +113,7 @@ def test_what_is_shown_is_what_the_rule_does(name, show, user_rules):
     page, stops = show(explore(trace, method=rule)), list(stops_of(rule).items())
     for i in [0, len(stops) - 1, *rng.integers(len(stops), size=3)]:
         (value, setting), place = stops[i], rng.integers([2, 4, 2]).tolist()
-        for menu, index in zip(("layer", "head", "step"), place, strict=True):
-            page.get_by_label(menu, exact=True).select_option(index=index)
-        turn(page, value)
+        page.evaluate(CHOOSE, [place, f"{value:g}"])
         wait_for_view(page, trace, setting, *place)
         found = trace.explain(setting, place[0], place[2])
         first, shaded, _ = shading(page)
@@ -148,7 +159,7 @@ def test_a_sampled_token_says_how_often_it_counts(show, example):
 
 
 def test_the_picture_is_the_control(show, example):
-    page = show(explore_heads(layer=18, head=7, step=2))
+    page = show(explore_heads(layer=18, head=7, step=2), layers=[2, 18, 26])
     found, rows = example.explain("centered:5", 18, 2), page.locator(".ffd-list button")
     (wrong,) = np.flatnonzero(found.wrongly_skipped[0, 7])
     word = example.tokens[16 * wrong + found.weights[0, 7, 16 * wrong :][:16].argmax()]
@@ -195,7 +206,7 @@ def test_the_picture_is_the_control(show, example):
 
 
 def test_the_keyboard_reaches_everything(show, example):
-    page = show(explore(layer=18, head=7, step=2), layers=[10, 18])
+    page = show(explore(layer=18, head=7, step=2), layers=[10, 18], steps=[2, 3])
     for control, keys in (
         ("input[type=range]", ["ArrowRight", "PageUp"]),
         (".ffd-scores canvas", ["ArrowUp", "+", "ArrowRight"]),
@@ -226,6 +237,51 @@ def test_a_passage_runs_the_way_of_most_of_its_words(words, show):
     assert (first["x"] > second["x"]) == words.startswith("Blue")
     direction = page.locator(".ffd-list .ffd-words").first.get_attribute("dir")
     assert (direction == "rtl") == words.startswith("Blue")
+
+
+def by_bytes(text):
+    """A token for each byte. As in a captured trace, a character's text is that of its last."""
+    return tuple(x for letter in text for x in [*[""] * (len(letter.encode()) - 1), letter])
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["灯|塔|的|密|码|👩‍👧|。", "ร|หั|ส|ผ่|า|น|คื|อ|น้ำ", "كَ|لِ|مَ|ة| |שָׁ|ל|וֹ|ם"],
+    ids=["Chinese", "Thai", "Arabic"],
+)
+def test_characters_of_several_tokens_are_shaded_marked_and_found_whole(written, show):
+    characters = written.split("|") * 30
+    owner = np.repeat(range(len(characters)), [len(x.encode()) for x in characters])[:300]
+    trace = small_trace()
+    trace.tokens = by_bytes("".join(characters))[:300]
+    page = show(explore(trace, method="lean:3"))
+    whole = owner[-1]  # the text may end within the next
+    spans = page.locator(".ffd-passage span")
+    assert spans.all_text_contents()[:whole] == characters[:whole]
+    found = trace.explain("lean:3", 1)
+    read = np.r_[found.attended[0, 0], np.ones(44, bool)]
+    is_wrong = np.bincount(owner[:256], found.wrongly_skipped[0, 0], whole + 1) > 0
+    np.testing.assert_array_equal(shading(page)[1], (np.bincount(owner, read) > 0) & ~is_wrong)
+
+    for row in page.locator(".ffd-list button").all():
+        token = int(row.locator("> .ffd-faint").inner_text())
+        assert row.locator("mark").text_content() == characters[owner[token]]
+    spans.nth(owner[150]).click()
+    tip = page.locator(".ffd-scores .ffd-tip")
+    strongest = np.where(owner == owner[150], found.weights[0, 0], -1).argmax()
+    assert owner[int(re.match(r"Token (\d+)", tip.inner_text())[1])] == owner[strongest]
+    around = characters[max(0, owner[150] - 12) : owner[150] + 13]
+    assert tip.locator(".ffd-words").text_content() == "".join(around)
+
+    page.get_by_placeholder("Search the text").fill(phrase := "".join(characters[1:4]))
+    places = trace.find(phrase)
+    page.get_by_text(f"1 of {len(places)}").wait_for()
+    marked = spans.evaluate_all("all => all.flatMap((x, i) => ('found' in x.dataset ? [i] : []))")
+    assert marked == sorted({owner[token] for place in places for token in place})
+    for label in page.get_by_label("step", exact=True).locator("option").all_text_contents():
+        words = label.partition("…")[2].rstrip("\u2069")
+        assert len(words) >= 4
+        assert unicodedata.category(words[0]) != "Mn"
 
 
 @pytest.fixture
@@ -380,6 +436,26 @@ def test_a_page_that_cannot_be_is_refused_and_nothing_is_lost(tmp_path, monkeypa
     assert explore().save_html(path, layers=[2], steps=[-1]).stat().st_size < 5e5
 
 
+def test_a_page_half_again_too_large_is_refused_early(tmp_path, monkeypatch):
+    scanned = []
+
+    class Counted(Coarse):
+        values = (4,)
+
+        def scan(self, head):
+            scanned.append((head.layer, head.index))
+            return super().scan(head)
+
+    trace = small_trace(2000, layers=20, steps=2)
+    page = explore(trace, method=Counted(4)).save_html(tmp_path / "view.html").read_text("utf-8")
+    (data,) = re.findall(r'"scene": \{.*?\}', page)
+    monkeypatch.setattr(scenes, "LARGEST_PAGE", len(data) / 1.5)
+    scanned.clear()
+    with pytest.raises(ValueError, match="the limit is"):
+        explore(trace, method=Counted(4)).save_html(tmp_path / "view.html")
+    assert len(set(scanned)) <= 10  # of 40 KV heads
+
+
 def test_the_site_leaves_out_words_about_controls_that_it_lacks():
     only = '<span class="notebook-only">Press **Run**.</span>'
     assert site_maker._markdown(f"{only} Pin.\n\n- {only}\n- Drag.") == site_maker._markdown(
@@ -387,7 +463,11 @@ def test_the_site_leaves_out_words_about_controls_that_it_lacks():
     )
 
 
-def test_the_site(page, example, tmp_path, capsys):
+def test_the_site(page, example, tmp_path, monkeypatch):
+    def opening_scene(trace, sources, state, *_):  # whole pages are slow, and are tested above
+        return saved_view(trace, sources, state, [state["layer"]], [state["step"]])
+
+    monkeypatch.setattr(scenes, "saved_view", opening_scene)
     (mine := tmp_path / "index.html").write_text("mine")
     assert (main(["site", str(tmp_path)]), mine.read_text()) == (1, "mine")
     site = tmp_path / "new/site"

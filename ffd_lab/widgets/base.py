@@ -61,13 +61,13 @@ class Explorer(ipywidgets.VBox):
     # A subclass declares its controls, sets `_picture`, defines `_table`, and calls `_start`.
     # If the browser draws it, it has a `_view`, and its picture is drawn only when asked for.
     _maker: str  # the function in `ffd_lab.widgets` that makes it
+    _picture: LazyFigure | ShownFigure
     _view: View | None = None
 
     def __init__(self, inches: tuple[float, float], trace: Trace | None) -> None:
         super().__init__()
         self._trace = trace
         self._figure = StyledFigure(figsize=inches, dpi=PIXELS_PER_INCH * _SHARPNESS)
-        self._picture: LazyFigure | ShownFigure = LazyFigure(self._figure)
         self._controls: dict[str, ipywidgets.ValueWidget] = {}
         self._message = parts.Message()
         self._links = ipywidgets.HTML()

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ffd_lab.methods import Method
 from ffd_lab.plots.attention import OUTCOMES
-from ffd_lab.plots.style import ORANGE, label_axes, legend_above, literal, log_axis, peaks
+from ffd_lab.plots.style import ORANGE, legend_above, literal, log_axis, peaks
 
 HEIGHTS = ("scan score", "where it enters", "exact score", "rule's score")
 
@@ -36,15 +36,17 @@ def draw_knob(ax: Axes, rule: Method, stops: list[float]) -> None:
 def draw(ax: Axes, blocks: pd.DataFrame, size: int, height: str) -> None:
     """Rows of the view's table, of `size` tokens each, once the x limits and any knob are set."""
     if height == "where it enters":  # a block that never does lies on the floor
-        values, label = blocks.kept_from.fillna(ax.get_ylim()[0]), ax.get_ylabel()
+        values = blocks.kept_from.fillna(ax.get_ylim()[0])
     elif height == "exact score":
-        values, label = blocks.exact_score, "exact score (nats)"
+        values = blocks.exact_score
+        ax.set_ylabel("exact score (nats)")
     else:
-        values, label = blocks.scan_score, "the rule's own score"
+        values = blocks.scan_score
+        ax.set_ylabel("the rule's own score")
     position = np.clip(blocks.first_token.to_numpy() + size / 2, *ax.get_xlim())
     for name, style in OUTCOMES.items():
         x, y = peaks(position, np.where(blocks.outcome == name, values, -np.inf))
         if len(x):
             ax.plot(x, y, linestyle="", markeredgewidth=0, clip_on=False, label=name, **style)
     legend_above(ax, 5)
-    label_axes(ax, "token position", label)
+    ax.set_xlabel("token position")

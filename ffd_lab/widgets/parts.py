@@ -16,10 +16,12 @@ from PIL import Image
 from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer
 from ffd_lab.figures.styles import StyledFigure
+from ffd_lab.plots.style import leading_marks
 from ffd_lab.traces import Trace
 from ffd_lab.widgets import browser
 
 PIXELS_PER_INCH = 96  # CSS pixels
+_LEAST_IN_LABEL = 6  # characters of the text, for a step
 _ROW = {"flex_flow": "row wrap", "align_items": "flex-start"}
 _CELL = "padding:0 10px 0 0;line-height:1.6;vertical-align:top"
 
@@ -146,10 +148,7 @@ class LazyFigure:
     """
 
     def __init__(
-        self,
-        figure: StyledFigure,
-        draw: Callable[[StyledFigure], None] = lambda figure: None,
-        key: Callable[[], object] = lambda: None,
+        self, figure: StyledFigure, draw: Callable[[StyledFigure], None], key: Callable[[], object]
     ) -> None:
         self._figure = figure
         self._draw = draw
@@ -242,7 +241,11 @@ def step_labels(trace: Trace) -> list[str]:
     """Each step's number, with its latest words or else its position."""
     labels = []
     for i, position in enumerate(trace.positions):
-        before = " ".join(trace.text(max(0, position - 2), position + 1).split())[-24:]
+        for count in range(3, 25):  # in some scripts three tokens are only one character
+            before = " ".join(trace.text(max(0, position + 1 - count), position + 1).split())[-24:]
+            if len(before) >= _LEAST_IN_LABEL:
+                break
+        before = before.removeprefix(leading_marks(before))
         # Isolated, a text that runs from the right has its dots at its start and its number apart.
         words = f"…{before}" if before.isascii() else f"\u2068…{before}\u2069"
         labels.append(f"{i}: {words}" if before else f"{i}: token {position:,}")

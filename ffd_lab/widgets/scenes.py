@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from itertools import pairwise
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,24 +98,18 @@ class Scenes:
 
     def figures(self, place: Place) -> np.ndarray:
         """A scene's numbers in one row, to compare with those of another measurement."""
-        ((_, results),) = self._results([place])
-        arrays = (
-            results.error,
-            results.mass,
-            results.threshold,
-            results.scores,
-            *results.reads.values(),
-        )
-        return np.concatenate(arrays, axis=None)
+        results = self._result(place)
+        arrays = results.error, results.mass, results.threshold, results.scores
+        return np.concatenate([*arrays, *results.reads.values()], axis=None)
 
     def nbytes(self, place: Place) -> np.ndarray:
         """The bytes that are read [stops], to the digit as the browser adds them up."""
-        ((_, results),) = self._results([place])
+        results = self._result(place)
         return np.sum([_rounded(results.reads[x]) for x in _READS[:4]], axis=0, dtype=float)
 
     def reading(self, place: Place, within: int, stop: int) -> Reading:
         """Of query head number `within` of the group, at stop number `stop`."""
-        ((_, results),) = self._results([place])
+        results = self._result(place)
         value, rule = list(self.stops.items())[stop]
         name = "{label} at {knob} = {0:.12g}{unit}".format(value, **self._about_rule)
         read = results.kept.rows(len(self.stops))[stop].repeat(results.size)[: results.tokens]
@@ -123,7 +118,7 @@ class Scenes:
 
     def rising(self, place: Place) -> list[float]:
         """The stops in the order in which they keep more."""
-        ((_, results),) = self._results([place])
+        results = self._result(place)
         return sorted(self.stops, reverse=results.kept.reverse)
 
     def entering(self, place: Place) -> np.ndarray | None:
@@ -131,7 +126,7 @@ class Scenes:
 
         None if there is no such thing, since turning the knob both adds and drops blocks.
         """
-        ((_, results),) = self._results([place])
+        results = self._result(place)
         if results.kept.flips is not None or len(self.stops) < 2:
             return None
         values = np.append(self.rising(place), np.nan)
@@ -168,6 +163,9 @@ class Scenes:
             pass
         summaries = [self._summaries[place] for place in places]
         return {name: np.array([x[name] for x in summaries]) for name in summaries[0]}
+
+    def _result(self, place: Place) -> "_HeadResults":
+        return dict(self._results([place]))[place]
 
     def _results(self, places: Sequence[Place]) -> Iterator[tuple[Place, "_HeadResults"]]:
         known = {place: self._cache[place] for place in places if place in self._cache}
@@ -299,6 +297,7 @@ def saved_view(
     steps = sorted({step % count for step in steps})
     shapes = {layer: shape_of(trace, layer) for layer in layers}
     kv_heads = [(n, i) for n, x in shapes.items() for i in range(x["heads"] // x["group"])]
+    Random(0).shuffle(kv_heads)  # so that the first few tell the size of all
     places = [Place(layer, kv_head, step) for layer, kv_head in kv_heads for step in steps]
     facts = browser.pack(about(trace, layers, steps, state["lead"]))
     data: dict[str, Any] = {"about": facts, "scene": {}, "rival": {}, "overview": {}}
@@ -309,8 +308,9 @@ def saved_view(
             data[role][",".join(map(str, place))] = packed = browser.pack(scene)
             size += len(packed)
             expected = _IN_BASE64 * (before + (size - before) * len(places) / len(data[role]))
-            # Heads differ, so an early estimate must be far over the limit to stop the work.
-            if expected > 2 * LARGEST_PAGE:
+            # Heads differ, so the fewer are done, the further over the limit the estimate must be.
+            heads_done = max(1, len(data[role]) / len(steps))
+            if expected > LARGEST_PAGE * (1 + 1 / math.sqrt(heads_done)):
                 raise _too_large(expected, len(layers), len(steps))
     for layer, kv_head in kv_heads:
         overview = sources["scene"].overview(layer, kv_head, mapped(steps))

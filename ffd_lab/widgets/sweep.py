@@ -19,7 +19,7 @@ from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.figures.styles import StyledFigure
 from ffd_lab.methods import Method
 from ffd_lab.methods.grid import as_list, families
-from ffd_lab.methods.registry import parse_value
+from ffd_lab.methods.registry import format_name, settings_of
 from ffd_lab.plots.lines import with_variant
 from ffd_lab.sweeps.rows import figures_in
 from ffd_lab.traces import Trace
@@ -201,7 +201,8 @@ class SweepExplorer(Explorer):
 
         Colab shows only changes that answer a request, so the job's own thread makes none.
         """
-        job, view = self._job, self._view
+        job = self._job
+        view = self._view
         view.poll = view.poll + 1 if job.is_running else 0  # first, so as to miss no last change
         words, self._bar.value = job.progress
         self._status.value = parts.html_text(words)
@@ -318,7 +319,8 @@ class SweepJob:
         """A point's rule. That of given results is found by its name."""
         point: Any = self.results().loc[label]
         if label not in self._runs:
-            return registry.get(_name(f"{point.method}:{_number(point.value)}", point.variant))
+            settings = dict(settings_of(point.variant))
+            return registry.get(format_name(point.method, point.value, settings))
         rule = rules.latest_definition(self._runs[label].rule)
         return rule.replace(**{rule.knob: _number(point.value)})
 
@@ -542,11 +544,6 @@ def _labelled(points: pd.DataFrame) -> pd.DataFrame:
     return points.set_axis(labels)
 
 
-def _name(method: str, variant: str) -> str:
-    """What `methods.get` takes, from a table's columns."""
-    return method if variant == "default" else ",".join([method, *variant.split()])
-
-
-def _number(value: Any) -> Any:
+def _number(value: float) -> float:
     """A whole number as an integer, which a knob that counts needs."""
-    return parse_value(repr(float(value)).removesuffix(".0"))
+    return int(value) if float(value).is_integer() else float(value)

@@ -5,7 +5,7 @@ import { keepKey } from "./dom.js";
 function render({ el: own }) {
   let explorer;
   const leave = () => explorer.parentElement.closest("[tabindex]")?.focus({ preventScroll: true });
-  const onEscape = (event) => event.key === "Escape" && leave();
+  const onEscape = (event) => event.key === "Escape" && !event.isComposing && leave();
   // It gets its size once it is on the page, and only then has an explorer around it.
   new ResizeObserver(() => {
     explorer = own.closest(".ffd-explorer");
