@@ -202,8 +202,9 @@ def test_typing_a_share_into_the_roofline(run):
     assert (box.input_value(), "kept=0.025," in python_of(page)) == ("2.5", True)
 
 
-def test_a_drawn_explorer_keeps_its_keywords_and_ends_a_fast_drag_rightly(run):
-    page = run("ffd.widgets.explore_kernel(delta=3.33, visit=6)")
+def test_a_drawn_explorer_keeps_its_keywords_and_a_listing_its_lines(run):
+    listing = 'ffd.course.show("kernels/gpu/teaching.py", "split_kernel")'
+    page = run("ffd.widgets.explore_kernel(delta=3.33, visit=6)", listing)
     assert "delta=3.33," in python_of(page)
     track = page.locator("[type=range]").bounding_box()
     page.mouse.move(track["x"] + 20, track["y"] + 8)
@@ -216,6 +217,12 @@ def test_a_drawn_explorer_keeps_its_keywords_and_ends_a_fast_drag_rightly(run):
     expected = ffd.widgets.explore_kernel(delta=delta, visit=6)._png()
     wait_until(lambda: picture(page) == expected)
     assert f"delta={delta}," in python_of(page)
+    run_cell(page, 1)
+    code = page.locator(".jp-OutputArea pre", has_text="def split_kernel")
+    heights = code.evaluate(
+        "x => ['900px', '200px'].map(width => ((x.style.width = width), x.scrollHeight))"
+    )
+    assert heights[1] <= heights[0]
 
 
 def pin_last_point(page):

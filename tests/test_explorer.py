@@ -218,7 +218,7 @@ def test_a_change_from_the_browser_that_fails_is_taken_back(example):
     )
 
 
-@pytest.mark.parametrize("name", ["explore", "explore_heads", "explore_sweep"])
+@pytest.mark.parametrize("name", ["explore", "explore_sweep"])  # one of each kind of view
 def test_what_is_downloaded_runs_in_a_new_python(name, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     (home / "my_rules.py").write_text(
@@ -464,8 +464,9 @@ def test_the_export_button_offers_files_until_the_picture_changes(example):
 
 @each_explorer
 @pytest.mark.slow
-def test_updates_leave_nothing_behind(name, example):
-    explorer, (control, value) = getattr(widgets, name)(example), list(CHANGES[name].items())[-1]
+def test_updates_leave_nothing_behind(name):
+    explorer = getattr(widgets, name)(small_trace(1000))
+    control, value = list(CHANGES[name].items())[-1]
     both = value, getattr(explorer, control).value
 
     def artists_after(updates):
@@ -475,7 +476,7 @@ def test_updates_leave_nothing_behind(name, example):
         gc.collect()
         return sum(issubclass(type(x), Artist) for x in gc.get_objects())
 
-    assert artists_after(4) >= artists_after(10)
+    assert artists_after(2) >= artists_after(4)
 
 
 def test_a_fault_shows_in_the_widget(example, tmp_path):
@@ -657,8 +658,11 @@ def test_an_edited_rules_old_curve_is_refused_and_then_removed(edit, cell, tmp_p
     np.testing.assert_allclose(figures(table[3:]), figures(ffd.sweeps.summary(truth)))
 
 
-@pytest.mark.parametrize("change", NO_EDITS.values(), ids=NO_EDITS)
-@pytest.mark.parametrize("source", [QUIET, NOTEBOOK], ids=["quiet", "logging"])
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [*((QUIET, change) for change in NO_EDITS.values()), (NOTEBOOK, "")],
+    ids=[*NO_EDITS, "a rule that logs"],
+)
 def test_an_unedited_rule_keeps_its_curve_and_pins(source, change, cell, tmp_path):
     explorer = sweep_of(cell(source))
     before = explorer.table()

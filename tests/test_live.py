@@ -24,6 +24,7 @@ def address(tmp_path, monkeypatch):
     if not shutil.which("npm"):
         pytest.skip("needs npm")
     monkeypatch.setattr("ffd_lab.course.site._chapter", lambda _: "")  # slow, and tested elsewhere
+    monkeypatch.setattr("ffd_lab.widgets.scenes.saved_view", lambda *_: "")  # likewise
     assert main(["site", str(tmp_path / "www/~ada/my course"), "--live"]) == 0
     handler = partial(Quiet, directory=tmp_path / "www")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -24,10 +24,20 @@ def check_outputs(notebook):
 
 @pytest.mark.slow
 @notebooks
-def test_runs_cleanly(path, request):
+def test_runs_cleanly(path, request, tmp_path):
     if "_your_" in path.name:
         request.getfixturevalue("real_model")
-    check_outputs(runpy.run_path(str(ROOT / "notebooks/refresh.py"))["execute"](path))
+    if path.name.startswith("07"):  # with a second text that is far shorter than `tokens`
+        notebook = nbformat.read(path, as_version=4)
+        first = notebook.cells[1]
+        assert 'topics["compound"]' in first.source
+        first.source = first.source.replace('topics["compound"]', 'topics["compound"][:3300]')
+        nbformat.write(notebook, path := tmp_path / path.name)
+    ran = runpy.run_path(str(ROOT / "notebooks/refresh.py"))["execute"](path)
+    check_outputs(ran)
+    if path.name.startswith("08"):
+        (folder,) = re.findall(r"kl\.pdf and kl\.csv in the folder (\w+), beside", repr(ran))
+        assert (path.parent / folder / "kl.pdf").exists()
 
 
 @notebooks

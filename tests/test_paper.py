@@ -88,5 +88,5 @@ def test_the_tables():
 
 
 def test_figure_6_names_the_scan_by_block_and_by_token():
-    labels = paper.figure_6().axes[1].get_legend_handles_labels()[1]
+    labels = paper.figure_6(TRACE).axes[1].get_legend_handles_labels()[1]
     assert {"paper: by block", "paper: by token"} <= set(labels)
