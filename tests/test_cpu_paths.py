@@ -11,13 +11,14 @@ import ffd_lab as ffd
 from ffd_lab.kernels.cpu import append, kernel
 from ffd_lab.kernels.cpu.lanes import Target, host, path_environments
 from ffd_lab.kernels.cpu.spec import Spec
-from ffd_lab.kernels.cpu.store import assembly
+from ffd_lab.kernels.cpu.store import optimized
 
 pytestmark = pytest.mark.slow
 
 # Every case compiles a kernel, so other paths get the tests in which a path could differ.
 FOR_EACH_PATH = (
-    "cpu and (random or overflow or its_settings or far_below or very_bits or largest or real)"
+    "(cpu and (random or overflow or far_below or very_bits or largest or real)) "
+    "or its_settings or long_real"  # these have no back end in their names
 )
 
 
@@ -31,6 +32,11 @@ def test_the_kernel_tests_pass_on_another_path(path):
     assert python("-c", code, **target).stdout.strip() == path
     files = "tests/test_kernels.py", "tests/test_cache.py"
     python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *files, "-k", FOR_EACH_PATH, **target)
+
+
+def assembly(emit, spec):
+    module, machine = optimized(emit, spec)
+    return machine.emit_assembly(module)
 
 
 @pytest.mark.parametrize("preset", ["paper", "centered", "fast"])
@@ -72,8 +78,7 @@ def test_a_forked_worker_decodes_after_its_parent_has():
     python("-c", code, NUMBA_NUM_THREADS="2")
 
 
-@pytest.mark.parametrize(("pattern", "size"), [("*.nbi", 0), ("*.nbc", 100)])
-def test_a_cache_file_that_was_cut_short_is_made_anew(pattern, size, tmp_path):
+def test_a_cache_file_that_was_cut_short_is_made_anew(tmp_path):
     code = """if True:
         import ffd_lab as ffd
         q, k, v = ffd.traces.example().inputs(2)
@@ -81,10 +86,11 @@ def test_a_cache_file_that_was_cut_short_is_made_anew(pattern, size, tmp_path):
     """
     environment = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_NUM_THREADS": "2"}
     python("-c", code, **environment)
-    (file,) = tmp_path.rglob(pattern)
-    file.write_bytes(file.read_bytes()[:size])
-    python("-c", code, **environment)
-    assert file.stat().st_size > size
+    for pattern, size in (("*.nbi", 0), ("*.nbc", 100)):
+        (file,) = tmp_path.rglob(pattern)
+        file.write_bytes(file.read_bytes()[:size])
+        python("-c", code, **environment)
+        assert file.stat().st_size > size
 
 
 def grown(cache, q, k, v):

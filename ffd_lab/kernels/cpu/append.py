@@ -6,21 +6,8 @@ from operator import or_
 from typing import NamedTuple
 
 from ffd_lab._arrays import KEY_LIMIT, VALUE_LIMIT
-from ffd_lab.kernels.cpu import lanes
-from ffd_lab.kernels.cpu.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    Array,
-    Value,
-    Variable,
-    constant,
-    loop,
-    size_of,
-    subroutine,
-    when,
-)
+from ffd_lab.kernels.cpu import ir, lanes
+from ffd_lab.kernels.cpu.ir import F32, I8, I16, I32, Array, Value, Variable
 from ffd_lab.kernels.cpu.lanes import floats, narrowed, nearest, widened
 from ffd_lab.kernels.cpu.spec import (
     FIRST,
@@ -51,7 +38,7 @@ class StridedTokens(NamedTuple):
 
     def of(self, spec: Spec, b: Value, h: Value) -> Array:
         first = Array.at(self.address + b * self.by_sequence + h * self.by_head, spec.dtype)
-        return Array(first.data, spec.dtype, (self.by_token, size_of(spec.dtype)))
+        return Array(first.data, spec.dtype, (self.by_token, ir.size_of(spec.dtype)))
 
 
 class Counts(NamedTuple):
@@ -68,7 +55,7 @@ def append(spec: Spec, arguments: Value, number: Value, phases: Value) -> None:
     def tokens_of(row: Value) -> Iterator[tuple[Value, Array, Array]]:
         b, h = row // cache.kv_heads, row % cache.kv_heads
         keys, values = k.of(spec, b, h), v.of(spec, b, h)
-        for t in loop(0, counts.load(b)):
+        for t in ir.loop(0, counts.load(b)):
             yield t, keys[t], values[t]
 
     for row in worker.tasks(FIRST, cache.rows):
@@ -81,10 +68,10 @@ def append(spec: Spec, arguments: Value, number: Value, phases: Value) -> None:
             span, place = head.span((head.length + t) // SPAN), (head.length + t) % SPAN
             _copy(spec, key, head.tail[place % size])
             _store_value(spec, span, value, place)
-            with when((place % size).equals(size - 1)):
+            with ir.when((place % size).equals(size - 1)):
                 seal(spec, head, span, place // size)
-                exact = (head.length + t < size).where(constant(exact_keys(spec.config)), 0)
-                for i in loop(0, exact):
+                exact = (head.length + t < size).where(ir.constant(exact_keys(spec.config)), 0)
+                for i in ir.loop(0, exact):
                     _copy(spec, head.tail[i], head.sink[i])
     for b in worker.tasks(LAST, cache.rows // cache.kv_heads):
         Array.at(cache.LENGTHS, "int64").add(counts.load(b), b)
@@ -96,12 +83,12 @@ def sum_values(spec: Spec, arguments: Value, number: Value, phases: Value) -> No
     cache = worker.take(CacheArguments)
     for row in worker.tasks(LAST, cache.rows):
         head = cache.head(spec, row)
-        head.value_sum.store(constant(0.0, F32, spec.channels), 0)
-        for page in loop(0, head.length // spec.config.page_size):
+        head.value_sum.store(ir.constant(0.0, F32, spec.channels), 0)
+        for page in ir.loop(0, head.length // spec.config.page_size):
             _store_mean(spec, head, head.span(page // spec.span_pages), page % spec.span_pages)
 
 
-@subroutine
+@ir.subroutine
 def seal(spec: Spec, head: KVHead, span: Span, page: Value) -> None:
     """Quantize the full tail into a page."""
     config, target = spec.config, spec.target
@@ -109,10 +96,10 @@ def seal(spec: Spec, head: KVHead, span: Span, page: Value) -> None:
     width = max(TILE, 32 // config.bits)
     middle = middle_code(config.bits)
     codes = Array.on_stack("int8", size * width)
-    for c in loop(0, spec.channels, width):
+    for c in ir.loop(0, spec.channels, width):
         center, step = _statistics(spec, head, span, page, c, width)
         divisor = (step > 0.0).where(step, 1.0)
-        for t in loop(0, size):
+        for t in ir.loop(0, size):
             error = floats(target, head.tail, t, c, lanes=width) - center
             code = nearest(error / divisor + middle, 0.0, 2.0**config.bits - 1)
             codes.store(code.to(I8), t * width)
@@ -137,7 +124,7 @@ def _statistics(
     """Store the center and the step of `width` channels, and return them as stored."""
     config, target = spec.config, spec.target
     low, high = (Variable(floats(target, head.tail, 0, c, lanes=width)) for _ in range(2))
-    for t in loop(1, config.page_size):
+    for t in ir.loop(1, config.page_size):
         key = floats(target, head.tail, t, c, lanes=width)
         low.value, high.value = key.min(low.value), key.max(high.value)
     center = key.like(0.0)
@@ -158,7 +145,7 @@ def _statistics(
 def _pack_by_token(spec: Spec, span: Span, page: Value, c: Value, codes: Array, width: int) -> None:
     bits = spec.config.bits
     in_word = 32 // spec.config.bits
-    for t in loop(0, spec.config.page_size):
+    for t in ir.loop(0, spec.config.page_size):
         for first in range(0, width, in_word):
             places = range(0, in_word, QUAD)
             quads = [codes.load(t * width + first + i, element=I32) for i in places]
@@ -170,7 +157,7 @@ def _pack_by_channel(
     spec: Spec, span: Span, page: Value, c: Value, codes: Array, width: int
 ) -> None:
     channels = span.codes[c:, page]
-    for i in loop(0, spec.run):
+    for i in ir.loop(0, spec.run):
         firsts = range(0, spec.config.page_size, spec.run)
         planes = [codes.load((i + first) * width, lanes=width) for first in firsts]
         packed = reduce(or_, [x << plane * spec.config.bits for plane, x in enumerate(planes)])
@@ -186,7 +173,7 @@ def _store_value(spec: Spec, span: Span, value: Array, place: Value) -> None:
     target = spec.target
     padded.store(padded.load(0, lanes=spec.channels).like(0), 0)
     _copy(spec, value, padded)
-    largest = Variable(constant(0.0, F32, spec.lanes))
+    largest = Variable(ir.constant(0.0, F32, spec.lanes))
     for c in spec.registers():
         largest.value = floats(target, padded, c).apply("fabs").max(largest.value)
     bits = narrowed(lanes.reduce_each([largest.value], Value.max) / _INT8_MAX, "bfloat16")
@@ -199,9 +186,9 @@ def _store_value(spec: Spec, span: Span, value: Array, place: Value) -> None:
 
 def _store_mean(spec: Spec, head: KVHead, span: Span, page: Value) -> None:
     """Store a page's mean value, or add its values to the sum of all."""
-    for c in loop(0, spec.channels, spec.lanes):
-        total = Variable(constant(0.0, F32, spec.lanes))
-        for t in loop(page * spec.config.page_size, (page + 1) * spec.config.page_size):
+    for c in ir.loop(0, spec.channels, spec.lanes):
+        total = Variable(ir.constant(0.0, F32, spec.lanes))
+        for t in ir.loop(page * spec.config.page_size, (page + 1) * spec.config.page_size):
             value = floats(spec.target, span.v, t, c)
             if spec.config.value_bits == 8:
                 value *= floats(spec.target, span.units, t, lanes=1).lane(0)
@@ -213,4 +200,4 @@ def _store_mean(spec: Spec, head: KVHead, span: Span, page: Value) -> None:
 
 
 def _copy(spec: Spec, source: Array, row: Array) -> None:
-    row.store(source.load(0, lanes=spec.head_dim * size_of(spec.dtype), element=I8), 0)
+    row.store(source.load(0, lanes=spec.head_dim * ir.size_of(spec.dtype), element=I8), 0)

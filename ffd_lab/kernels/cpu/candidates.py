@@ -7,22 +7,8 @@ twice as many tokens as in the usual scan, and they never become floats.
 
 from functools import reduce
 
-from ffd_lab.kernels.cpu import lanes, sampling, selection
-from ffd_lab.kernels.cpu.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    Array,
-    Value,
-    Variable,
-    constant,
-    loop,
-    multiply_add,
-    subroutine,
-    unrolled,
-)
+from ffd_lab.kernels.cpu import ir, lanes, sampling, selection
+from ffd_lab.kernels.cpu.ir import F32, I8, I16, I32, I64, Array, Value, Variable
 from ffd_lab.kernels.cpu.lanes import floats, nearest
 from ffd_lab.kernels.cpu.spec import SPAN, Query, Span, Spec, Work
 from ffd_lab.reference.quantize import middle_code
@@ -31,7 +17,7 @@ _HALF = 16000  # of an int16's range, for a page's base, and the other half for 
 _SLACK = 3.0  # units, for the rounding of the base and of the gap that a token needs
 
 
-@subroutine
+@ir.subroutine
 def mark(
     spec: Spec, span: Span, after: Span, query: Query, work: Work, pages: Value, least_gaps: Array
 ) -> None:
@@ -39,16 +25,16 @@ def mark(
     size = spec.config.page_size
     count = 2 * spec.lanes * _registers(spec)  # tokens in a turn
     for marks in (work.sure, work.maybe):
-        marks.store(constant(0, I64, SPAN // 64), 0)
+        marks.store(ir.constant(0, I64, SPAN // 64), 0)
     # Each loop asks for the next span, since a busy processor drops some requests.
-    for page in loop(0, pages):
+    for page in ir.loop(0, pages):
         selection.prefetch_statistics(spec, after, page)
         _fold(spec, span, query, work, page)
         selection.prefetch_channels(spec, after, query, page, spec.span_pages)
         _pair_up(spec, span, query, work, page)
-    for page in loop(0, pages):
+    for page in ir.loop(0, pages):
         selection.prefetch_statistics(spec, after, page)
-        for first in loop(0, size, count):
+        for first in ir.loop(0, size, count):
             turn = (page * size + first) // count
             selection.prefetch_channels(spec, after, query, turn, SPAN // count)
             tokens = [first + i for i in range(0, count, 2 * spec.lanes)]
@@ -71,10 +57,10 @@ def _fold(spec: Spec, span: Span, query: Query, work: Work, page: Value) -> None
     statistics = span.statistics[page]
     most_code = 2**spec.config.bits - 1
     most_digit = min(127, _HALF // (spec.scanned * most_code))
-    largest = Variable(constant(0.0, F32, spec.lanes))
-    for c in unrolled(spec.scanned, spec.lanes):
+    largest = Variable(ir.constant(0.0, F32, spec.lanes))
+    for c in ir.unrolled(spec.scanned, spec.lanes):
         step = selection.scanned_steps(spec, statistics[0], query, c)
-        for g in unrolled(spec.heads, 1):
+        for g in ir.unrolled(spec.heads, 1):
             work.folded.store(weight := floats(target, query.chosen_q, g, c) * step, page, g, c)
             largest.value = weight.apply("fabs").max(largest.value)
     unit = lanes.totals([largest], Value.max).lane(0) * (1 / (most_digit - 1))
@@ -86,26 +72,26 @@ def _fold(spec: Spec, span: Span, query: Query, work: Work, page: Value) -> None
         for c in spec.registers() if spec.config.quantizer == "centered" else ():
             center = floats(target, statistics, 1, c)
             for total, g in zip(offsets, heads, strict=True):
-                total.value = multiply_add(floats(target, query.q, g, c), center, total.value)
-        for c in unrolled(spec.scanned, spec.lanes):
+                total.value = ir.multiply_add(floats(target, query.q, g, c), center, total.value)
+        for c in ir.unrolled(spec.scanned, spec.lanes):
             for total, g in zip(offsets, heads, strict=True):
                 weight = floats(target, work.folded, page, g, c)
-                total.value = multiply_add(weight, -middle_code(spec.config.bits), total.value)
-                rounded_up = multiply_add(weight, inverse, 0.5) + lanes.ROUNDER
+                total.value = ir.multiply_add(weight, -middle_code(spec.config.bits), total.value)
+                rounded_up = ir.multiply_add(weight, inverse, 0.5) + lanes.ROUNDER
                 pairs = [i // 4 * 8 + i % 2 * 4 for i in range(2 * spec.lanes)]
                 work.pair_digits.store(rounded_up.view(I8).pick(pairs), page, g, c // 2)
         offset = lanes.totals(offsets) - query.threshold.load(heads[0], lanes=spec.width)
         work.offset.store(offset, page, heads[0])
-        base = nearest(multiply_add(offset, inverse, _SLACK), -float(_HALF), float(_HALF))
+        base = nearest(ir.multiply_add(offset, inverse, _SLACK), -float(_HALF), float(_HALF))
         work.pair_base.store((base & 0xFFFF) * 0x10001, page, heads[0])
 
 
 def _pair_up(spec: Spec, span: Span, query: Query, work: Work, page: Value) -> None:
     """Put the bytes of two chosen channels side by side, as a 16-bit lane multiplies them."""
     codes = span.codes[:, page]
-    for pair in unrolled(spec.scanned // 2, 1, most=8):
+    for pair in ir.unrolled(spec.scanned // 2, 1, most=8):
         channels = [codes[selection.listed(query.chosen, 2 * pair + i)] for i in range(2)]
-        for i in unrolled(spec.run, 16, most=2):
+        for i in ir.unrolled(spec.run, 16, most=2):
             a, b = (channel.load(i, lanes=16) for channel in channels)
             for half in (0, 8):  # whole registers would have to be shuffled across their halves
                 order = [half + j // 2 + j % 2 * 16 for j in range(16)]
@@ -115,11 +101,11 @@ def _pair_up(spec: Spec, span: Span, query: Query, work: Work, page: Value) -> N
 def _bounds(spec: Spec, work: Work, page: Value, tokens: list[Value]) -> list[Value]:
     """For a register from each of `tokens`, no less than their gaps in the page's units: int16."""
     bits = spec.config.bits
-    best = [Variable(constant(-(2**15), I16, 2 * spec.lanes)) for _ in tokens]
+    best = [Variable(ir.constant(-(2**15), I16, 2 * spec.lanes)) for _ in tokens]
     for heads in spec.head_groups():
         bases = [work.pair_base.load(page, g).broadcast(spec.lanes).view(I16) for g in heads]
         sums = [[Variable(base) for base in bases] for _ in tokens]
-        for first in loop(0, spec.scanned // 2, 2):
+        for first in ir.loop(0, spec.scanned // 2, 2):
             for pair in (first, first + 1):
                 for t, of_tokens in zip(tokens, sums, strict=True):
                     packed = work.pairs.load(page, pair, t % spec.run, lanes=2 * spec.lanes)

@@ -1,7 +1,7 @@
 """A small notation for writing vector code as LLVM IR.
 
 The kernel's functions run once, at compile time, and each operation on a `Value` emits an
-instruction. So Python's own loops and `if` cost nothing later, while `loop` and `when` emit
+instruction. So Python's own loops and `if` cost nothing later, while `ir.loop` and `ir.when` emit
 branches.
 """
 
@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+integer = ir.IntType  # the type of that many bits
+I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 # Small floats are held as integers, until `lanes.floats` widens them.
 ELEMENTS = {"int8": I8, "fp8": I8, "float16": I16, "bfloat16": I16, "int32": I32, "int64": I64}
@@ -206,10 +207,6 @@ def size_of(kind: str) -> int:
     return bits_of(ELEMENTS[kind]) // 8
 
 
-def integer(bits: int) -> ir.IntType:
-    return ir.IntType(bits)
-
-
 def constant(number: Any, element: ir.Type = I64, lanes: int = 0) -> Value:
     if isinstance(number, list):
         return Value(ir.VectorType(element, len(number))(number))
@@ -288,7 +285,7 @@ def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
             values.append(x.ir)
             return str(x.ir.type)
 
-        key = _mapped(arguments, noted, _as_tuple)
+        key = _mapped(arguments, noted, lambda *array: array)
         copies = vars(_b.module).setdefault("copies", {})
         if (emit, key) not in copies:
             kinds = [value.type for value in values]
@@ -336,10 +333,6 @@ def _mapped(x: Any, on_value: Callable[[Value], Any], on_array: Callable[..., An
         items = [_mapped(item, on_value, on_array) for item in x]
         return type(x)(*items) if type(x) is not tuple else tuple(items)
     return x
-
-
-def _as_tuple(*items: Any) -> tuple:
-    return items
 
 
 def _on_stack(kind: ir.Type) -> Any:

@@ -15,21 +15,8 @@ from operator import add
 from typing import NamedTuple
 
 from ffd_lab._arrays import KEY_LIMIT
-from ffd_lab.kernels.cpu import attention, candidates, lanes, sampling, selection
-from ffd_lab.kernels.cpu.ir import (
-    F32,
-    I64,
-    Array,
-    Value,
-    Variable,
-    as_long_as,
-    constant,
-    integer,
-    loop,
-    multiply_add,
-    subroutine,
-    when,
-)
+from ffd_lab.kernels.cpu import attention, candidates, ir, lanes, sampling, selection
+from ffd_lab.kernels.cpu.ir import F32, I64, Array, Value, Variable
 from ffd_lab.kernels.cpu.lanes import LOWEST, floats
 from ffd_lab.kernels.cpu.spec import (
     BATCH,
@@ -75,7 +62,8 @@ def step(spec: Spec, arguments: Value, number: Value, phases: Value) -> None:
     """Emit a decode step's code, once. `CpuStore` compiles it, and each thread runs it."""
     worker = Worker(arguments, phases)
     workspace = workspace_of(spec)
-    cache, call = worker.take(CacheArguments), worker.take(StepArguments)
+    cache = worker.take(CacheArguments)
+    call = worker.take(StepArguments)
 
     def query_of(row: Value) -> Query:
         size = workspace.row_size(spec.parts(call.splits))
@@ -90,18 +78,18 @@ def step(spec: Spec, arguments: Value, number: Value, phases: Value) -> None:
     for row in worker.tasks(FIRST, cache.rows):
         head, query = cache.head(spec, row), query_of(row)
         q = Array.at(call.VECTORS, spec.query_dtype, spec.group, spec.head_dim)[row]
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             given = q[g.min(spec.group - 1)]
             worker.refuse(lanes.beyond(given, spec.head_dim, KEY_LIMIT))
-            query.q.store(constant(0.0, F32, spec.channels), g)
+            query.q.store(ir.constant(0.0, F32, spec.channels), g)
             query.q.store(floats(spec.target, given, 0, lanes=spec.head_dim), g)
         numbers = Array.at(call.NUMBERS, "float64")
         deltas = numbers[1 + row % cache.kv_heads * spec.group :]
         tail, sink = (workspace.part(query, i) for i in range(ENDS))
-        with when(~worker.has_refused()):
+        with ir.when(~worker.has_refused()):
             set_threshold(spec, head, query, work, numbers.load(0), deltas, tail, sink, spare)
         if spec.config.sample:  # a sequence's KV heads have the same draws, and share the work
-            for span in loop(row % cache.kv_heads, call.spans, cache.kv_heads):
+            for span in ir.loop(row % cache.kv_heads, call.spans, cache.kv_heads):
                 seed = sampling.seed_of(spec, head.length, span * SPAN)
                 sampling.note_least_gaps(spec, seed, least_gaps_of(row)[span])
 
@@ -139,27 +127,27 @@ def set_threshold(
     # All of this is cold, so each part is asked for while the part before it is worked on.
     for page in _pages_seen(spec, pages):
         selection.prefetch_statistics(spec, *_span_and_place(spec, head, page))
-    for t in loop(0, (head.length % spec.config.page_size).min(BATCH)):
+    for t in ir.loop(0, (head.length % spec.config.page_size).min(BATCH)):
         _prefetch_unquantized(spec, head, head.length // spec.config.page_size, head.tail, t)
-    for t in loop(0, exact_keys(spec.config)):
-        _prefetch_unquantized(spec, head, constant(0), head.sink, t)
+    for t in ir.loop(0, exact_keys(spec.config)):
+        _prefetch_unquantized(spec, head, ir.constant(0), head.sink, t)
     if spec.by_channel:
-        with when(pages > 0):
+        with ir.when(pages > 0):
             span, last = _span_and_place(spec, head, pages - 1)
             selection.choose_channels(spec, query.q, span.statistics[last, 0], query)
             for page in _pages_seen(spec, pages):
                 span, place = _span_and_place(spec, head, page)
-                for i in loop(0, spec.scanned):
+                for i in ir.loop(0, spec.scanned):
                     span.codes.prefetch(selection.listed(query.chosen, i), place)
     factor = (scale * _BITS_PER_NAT).to(F32)
-    for g in loop(0, spec.heads):
+    for g in ir.loop(0, spec.heads):
         query.q.store(query.q.load(g, lanes=spec.channels) * factor, g)
         if spec.by_channel:
             query.chosen_q.store(query.chosen_q.load(g, lanes=spec.scanned) * factor, g)
     attend_ends(spec, head, query, work, tail, sink)
-    with when(pages > 0):
+    with ir.when(pages > 0):
         find_pseudo_max(spec, head, query, work, tail, sink, spare)
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             delta = deltas.load(g.min(spec.group - 1)).min(_LARGEST_DELTA)
             query.threshold.add((delta * -_BITS_PER_NAT).to(F32), g)
 
@@ -174,7 +162,8 @@ def attend_ends(
     selection.list_range(head.length % SPAN - in_tail, in_tail, work.listed)
     attention.attend(spec, head.span(head.length // SPAN), head.tail, query, work, in_tail, tail)
     if exact := exact_keys(spec.config):
-        selection.list_range(constant(0), count := (head.length - in_tail).min(exact), work.listed)
+        count = (head.length - in_tail).min(exact)
+        selection.list_range(ir.constant(0), count, work.listed)
         attention.attend(spec, head.first_span, head.sink, query, work, count, sink)
 
 
@@ -190,22 +179,22 @@ def find_pseudo_max(
         """Take the first tokens of a page into the spare softmax."""
         span = head.span(page * size // SPAN)
         first = page * size % SPAN
-        tokens = constant(count)
+        tokens = ir.constant(count)
         if refined:
             selection.list_range(first, tokens, work.listed)
             attention.score(spec, span, None, query.q, work.listed, tokens, work.scores)
         else:
             selection.exact_scores(spec, span, query, work, first, tokens, work.scores)
         if refined and (exact := exact_keys(spec.config)):
-            with when(page.equals(0)):
+            with ir.when(page.equals(0)):
                 _use_exact_keys(spec, head, query, work, exact)
         attention.weigh(spec, work.scores, tokens, spare)
 
     attention.clear(spec, spare)
     if kind != "sampled":
-        for page in loop(last if kind == "recent" else 0, last + 1, last.max(1)):
+        for page in ir.loop(last if kind == "recent" else 0, last + 1, last.max(1)):
             weigh(page, refined=kind != "scan")
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             if kind == "recent":
                 found = _log_sum([_log_total(spare, g), _log_total(tail, g)])
             else:
@@ -216,23 +205,23 @@ def find_pseudo_max(
     # As `reference.pseudo_max` estimates the log-sum-exp of all scores.
     sampled = Array.on_stack("float32", 4 * spec.heads)
     between = (last - 1).max(0)
-    for i in loop(0, 4):
-        with when((i < 3).where(between, last) > 0):
+    for i in ir.loop(0, 4):
+        with ir.when((i < 3).where(between, last) > 0):
             weigh(_sampled_page(last, i), refined=False)
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             sampled.store(_log_total(spare, g), g * 4 + i)
         attention.clear(spec, spare)
     if not spec.config.exact_sink and spec.config.sink_tokens:
-        weigh(constant(0), refined=True, count=spec.config.sink_tokens)
+        weigh(ir.constant(0), refined=True, count=spec.config.sink_tokens)
         sink = spare
-    for g in loop(0, spec.heads):
+    for g in ir.loop(0, spec.heads):
         a, b, c, of_last = (sampled.load(g * 4 + i) for i in range(4))
         usual = a.min(b).max(a.max(b).min(c)) + between.to(F32).apply("log2")
         ends = [_log_total(sink, g) - SINK_DISCOUNT * _BITS_PER_NAT, _log_total(tail, g), of_last]
         query.threshold.store(_log_sum([*ends, usual]), g)
 
 
-@subroutine
+@ir.subroutine
 def attend_spans(
     spec: Spec,
     head: KVHead,
@@ -252,13 +241,13 @@ def attend_spans(
     attention.clear(spec, softmax)
     if config.adds_mean:
         attention.clear(spec, rest)
-    selection.list_range(constant(0), constant(1), work.listed)  # something harmless to prefetch
-    work.waiting.store(constant(0), 0)
-    for page in loop(0, spec.span_pages):
+    selection.list_range(ir.constant(0), ir.constant(1), work.listed)  # harmless to prefetch
+    work.waiting.store(ir.constant(0), 0)
+    for page in ir.loop(0, spec.span_pages):
         selection.prefetch_statistics(spec, head.span(start), page)
         if spec.by_channel:
             selection.prefetch_channels(spec, head.span(start), query, page, spec.span_pages)
-    for index in loop(start, stop):
+    for index in ir.loop(start, stop):
         span = head.span(index)
         before, after = head.span((index - 1).max(start)), head.span((index + 1).min(stop - 1))
         pages = (sealed - index * spec.span_pages).min(spec.span_pages)
@@ -269,19 +258,19 @@ def attend_spans(
         attention.attend(spec, before, None, query, work, work.waiting.load(0), softmax)
         select(spec, head, index, query, work, pages * config.page_size)
         kept.store(work.sure.load(0, lanes=SPAN // 8), index)
-        for i in loop(0, (index + 1).equals(stop).where(work.waiting.load(0).min(BATCH), 0)):
+        for i in ir.loop(0, (index + 1).equals(stop).where(work.waiting.load(0).min(BATCH), 0)):
             attention.prefetch(spec, span, selection.listed(work.listed, i))  # as no scan follows
         if config.adds_mean:
             attention.add_skipped(spec, span, work, pages, rest)
     attention.attend(spec, head.span(stop - 1), None, query, work, work.waiting.load(0), softmax)
     if config.adds_mean:
-        with when(start < stop):
+        with ir.when(start < stop):
             rest.peak.add(query.threshold.load(0, lanes=spec.heads), 0)
         if config.mean_of == "all":
             attention.add_one_mean(spec, head, rest)
 
 
-@subroutine
+@ir.subroutine
 def estimate(
     spec: Spec,
     span: Span,
@@ -300,10 +289,10 @@ def estimate(
     size = spec.config.page_size
     digits = selection.digits_of(spec)
     for bits in (work.sure, work.maybe):
-        bits.store(constant(0, I64, SPAN // 64), 0)
-    for page in loop(0, pages):
+        bits.store(ir.constant(0, I64, SPAN // 64), 0)
+    for page in ir.loop(0, pages):
         selection.fold(spec, span, query, work, page, page, digits)
-    for page in loop(0, pages):
+    for page in ir.loop(0, pages):
         margin = work.margin.load(page)
         soon = page + min(_PAGES_AHEAD, spec.span_pages)
         holder = span._replace(address=(soon < spec.span_pages).where(span.address, after.address))
@@ -318,7 +307,7 @@ def estimate(
                 attention.prefetch(spec, before, token)
             codes = holder.codes[soon % spec.span_pages]
             prefetch = partial(selection.prefetch_codes, spec, codes, tokens)
-            best = [Variable(constant(LOWEST, F32, spec.lanes)) for _ in tokens]
+            best = [Variable(ir.constant(LOWEST, F32, spec.lanes)) for _ in tokens]
             for g, scores in selection.scan(spec, span, work, page, page, tokens, digits, prefetch):
                 for largest, score in zip(best, scores, strict=True):
                     largest.value = largest.value.max(score)
@@ -332,34 +321,34 @@ def estimate(
             work.maybe.store(selection.as_bits(above >= margin * -1.0), place // 8)
 
 
-@subroutine
+@ir.subroutine
 def select(spec: Spec, head: KVHead, index: Value, query: Query, work: Work, count: Value) -> None:
     """Select among the first `count` tokens of a span. Mark the kept blocks in `work.sure`, and
     list their tokens, but for those that the ends have attended."""
     span = head.span(index)
     first = index * SPAN
     config = spec.config
-    word = integer(max(64, config.block_size))
+    word = ir.integer(max(64, config.block_size))
     # Tokens before `sink` and from `last` on are always kept.
-    sink = constant(-(-min(config.sink_tokens, 2**61) // config.block_size) * config.block_size)
+    sink = ir.constant(-(-min(config.sink_tokens, 2**61) // config.block_size) * config.block_size)
     sink = (sink - first).max(0).min(SPAN)
-    last = constant(SPAN)
+    last = ir.constant(SPAN)
     if config.keep_last_page:
         last = (head.length - head.length % config.page_size - config.page_size - first).min(SPAN)
-    for start in loop(0, count, word.width):
+    for start in ir.loop(0, count, word.width):
         forced = selection.below(sink - start, word) | ~selection.below(last - start, word)
         # A sample starts from all its candidates, so that no token is in doubt.
         marks = (work.maybe if config.sample else work.sure).load(start // 8, element=word)
         marks |= forced & selection.below(count - start, word)
         kept = Variable(selection.whole_blocks(marks, config.block_size))
         doubtful = Variable(work.maybe.load(start // 8, element=word) & ~kept.value)
-        for _ in as_long_as(lambda doubtful=doubtful: doubtful.value.differs(0)):  # type: ignore[misc]
+        for _ in ir.as_long_as(lambda doubtful=doubtful: doubtful.value.differs(0)):  # type: ignore[misc]
             tile = selection.first_tile(doubtful.value)
             reached = _rescan(spec, span, query, work, start + tile).to(word, signed=False)
             kept.value |= selection.whole_blocks(reached << tile.to(word), config.block_size)
             doubtful.value &= ~(kept.value | selection.below(tile + TILE, word))
         work.sure.store(kept.value, start // 8)
-    attended = constant(exact_keys(config)) - first
+    attended = ir.constant(exact_keys(config)) - first
     work.waiting.store(selection.list_marked(work.sure, count, attended, work.listed), 0)
     if config.sample:
         sampling.draw(spec, span, work, sampling.seed_of(spec, head.length, first), sink, last)
@@ -372,11 +361,11 @@ def merge(spec: Spec, call: StepArguments, row: Value, query: Query, sink_logits
     padded = Array.on_stack(spec.query_dtype, spec.channels)
 
     def parts() -> Iterator[Softmax]:
-        for i in loop(0, spec.parts(call.splits)):
+        for i in ir.loop(0, spec.parts(call.splits)):
             yield workspace_of(spec).part(query, i)
 
-    for g in loop(0, spec.group):
-        best, total, unread = (Variable(constant(x, F32)) for x in (LOWEST, 0.0, 0.0))
+    for g in ir.loop(0, spec.group):
+        best, total, unread = (Variable(ir.constant(x, F32)) for x in (LOWEST, 0.0, 0.0))
         for part in parts():  # a part with no token may still have a peak
             best.value = (part.total.load(g) > 0.0).where(part.peak.load(g), LOWEST).max(best.value)
         for part in parts():
@@ -387,11 +376,11 @@ def merge(spec: Spec, call: StepArguments, row: Value, query: Query, sink_logits
             unread.value += share * part.unread.load(g)
         total.value += ((sink_logits.load(g) * _BITS_PER_NAT).to(F32) - best.value).apply("exp2")
         masses.store(unread.value / total.value, g)
-        for c in loop(0, spec.channels, spec.lanes):
-            summed = Variable(constant(0.0, F32, spec.lanes))
+        for c in ir.loop(0, spec.channels, spec.lanes):
+            summed = Variable(ir.constant(0.0, F32, spec.lanes))
             for part in parts():
                 values = floats(spec.target, part.output, g, c)
-                summed.value = multiply_add(values, part.peak.load(g), summed.value)
+                summed.value = ir.multiply_add(values, part.peak.load(g), summed.value)
             padded.store(lanes.narrowed(summed.value / total.value, spec.query_dtype), c)
         output.store(padded.load(0, lanes=spec.head_dim), g)
 
@@ -399,9 +388,9 @@ def merge(spec: Spec, call: StepArguments, row: Value, query: Query, sink_logits
 def _rescan(spec: Spec, span: Span, query: Query, work: Work, tile: Value) -> Value:
     """Scan one tile of a span exactly. Returns a bit for each token that reaches a threshold."""
     scores = work.scores[:, tile:]
-    best = Variable(constant(LOWEST, F32, TILE))
-    selection.exact_scores(spec, span, query, work, tile, constant(TILE), scores)
-    for g in loop(0, spec.heads):
+    best = Variable(ir.constant(LOWEST, F32, TILE))
+    selection.exact_scores(spec, span, query, work, tile, ir.constant(TILE), scores)
+    for g in ir.loop(0, spec.heads):
         scores.store(above := scores.load(g, 0, lanes=TILE) - query.threshold.load(g), g, 0)
         best.value = best.value.max(above)
     return selection.as_bits(best.value >= 0.0)
@@ -414,9 +403,9 @@ def _sampled_page(last: Value, i: Value) -> Value:
 
 def _pages_seen(spec: Spec, pages: Value) -> Iterator[Value]:
     if spec.config.pseudo_max == "sampled":
-        yield from (_sampled_page((pages - 1).max(0), i) for i in loop(0, 4))
+        yield from (_sampled_page((pages - 1).max(0), i) for i in ir.loop(0, 4))
     else:
-        yield from (i * (pages - 1).max(0) for i in loop(0, 2))
+        yield from (i * (pages - 1).max(0) for i in ir.loop(0, 2))
 
 
 def _span_and_place(spec: Spec, head: KVHead, page: Value) -> tuple[Span, Value]:
@@ -431,11 +420,11 @@ def _prefetch_unquantized(spec: Spec, head: KVHead, page: Value, keys: Array, sl
 
 def _use_exact_keys(spec: Spec, head: KVHead, query: Query, work: Work, count: int) -> None:
     """Score the first tokens again, from their unquantized keys."""
-    one = constant(1)
-    for t in loop(0, count):
+    one = ir.constant(1)
+    for t in ir.loop(0, count):
         selection.list_range(t, one, work.listed)
         attention.score(spec, head.first_span, head.sink, query.q, work.listed, one, work.weights)
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             work.scores.store(work.weights.load(g, 0), g, t)
 
 

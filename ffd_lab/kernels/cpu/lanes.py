@@ -10,22 +10,8 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 from ffd_lab._arrays import FLOATS, limit_bits
-from ffd_lab.kernels.cpu.ir import (
-    F16,
-    F32,
-    I8,
-    I16,
-    I32,
-    Array,
-    Index,
-    Value,
-    Variable,
-    constant,
-    instruction,
-    integer,
-    multiply_add,
-    size_of,
-)
+from ffd_lab.kernels.cpu import ir
+from ffd_lab.kernels.cpu.ir import F16, F32, I8, I16, I32, Array, Index, Value, Variable
 
 _AVX2_FEATURES = ["avx", "avx2", "fma", "f16c"]
 _AVX512_FEATURES = [*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
@@ -148,14 +134,14 @@ def narrowed(x: Value, kind: str) -> Value:
         denormal = (size + anchor).view(I32) - anchor.view(I32)
         result = (size < 2.0 ** (1 - bias)).where(denormal, result)
     signed = result | (x.view(I32) >> 31) << exponent + mantissa
-    return signed.to(integer(1 + exponent + mantissa))
+    return signed.to(ir.integer(1 + exponent + mantissa))
 
 
 def beyond(numbers: Array, count: int, limit: float) -> Value:
     """Whether any of `count` numbers is NaN or beyond ±limit, by their bits less the sign."""
-    element = integer(8 * size_of(numbers.kind))
+    element = ir.integer(8 * ir.size_of(numbers.kind))
     sizes = numbers.load(0, lanes=count, element=element) & 2 ** (element.width - 1) - 1
-    return (sizes > limit_bits(FLOATS[numbers.kind], limit)).view(integer(count)).differs(0)
+    return (sizes > limit_bits(FLOATS[numbers.kind], limit)).view(ir.integer(count)).differs(0)
 
 
 def nearest(x: Value, low: float, high: float) -> Value:
@@ -166,7 +152,7 @@ def nearest(x: Value, low: float, high: float) -> Value:
 def byte_sums(target: Target) -> Value:
     """Empty running sums for `add_byte_products`."""
     lanes = target.lanes
-    return constant(0, I32, lanes) if target.dots_bytes else constant(0, I16, 2 * lanes)
+    return ir.constant(0, I32, lanes) if target.dots_bytes else ir.constant(0, I16, 2 * lanes)
 
 
 def add_byte_products(target: Target, sums: Value, codes: Value, digits: Value) -> Value:
@@ -177,10 +163,10 @@ def add_byte_products(target: Target, sums: Value, codes: Value, digits: Value) 
     lanes = target.lanes
     both = (codes.view(I8), digits.view(I8))
     if target.dots_bytes and target.is_arm:
-        return instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, lanes, sums, *both)
+        return ir.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, lanes, sums, *both)
     if target.dots_bytes:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-        return instruction(name, I32, lanes, sums, codes, digits)
+        return ir.instruction(name, I32, lanes, sums, codes, digits)
     if lanes > 4:
         return sums + pair_products(codes, digits)
     codes = codes.view(I16)
@@ -192,13 +178,13 @@ def add_byte_products(target: Target, sums: Value, codes: Value, digits: Value) 
 def pair_products(codes: Value, digits: Value) -> Value:
     """On x86: in each 16-bit lane, multiply two codes by two signed bytes, and add them up."""
     name = "llvm.x86.avx512.pmaddubs.w.512" if codes.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-    return instruction(name, I16, 2 * codes.lanes, codes.view(I8), digits.view(I8))
+    return ir.instruction(name, I16, 2 * codes.lanes, codes.view(I8), digits.view(I8))
 
 
 def scaled(x: Value, factor: Value) -> Value:
     """On x86: int16 times a factor / 2¹⁵, rounded. The factor is given twice, in an int32."""
     name = "llvm.x86.avx512.pmul.hr.sw.512" if x.lanes == 32 else "llvm.x86.avx2.pmul.hr.sw"
-    return instruction(name, I16, x.lanes, x, factor.broadcast(x.lanes // 2).view(I16))
+    return ir.instruction(name, I16, x.lanes, x, factor.broadcast(x.lanes // 2).view(I16))
 
 
 def total_of_bytes(target: Target, sums: Value, times: int) -> Value:
@@ -207,7 +193,7 @@ def total_of_bytes(target: Target, sums: Value, times: int) -> Value:
         return sums * times
     if target.lanes > 4:
         name = "llvm.x86.avx512.pmaddw.d.512" if target.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return instruction(name, I32, target.lanes, sums, sums.like(times))
+        return ir.instruction(name, I32, target.lanes, sums, sums.like(times))
     pairs = sums.view(I32)
     return ((pairs << 16).shift_signed(16) + pairs.shift_signed(16)) * times
 
@@ -242,7 +228,7 @@ def reduce_each(vectors: list[Value], combine: Callable[[Value, Value], Value]) 
 
 
 def zeros(target: Target, count: int) -> list[Variable]:
-    return [Variable(constant(0.0, F32, target.lanes)) for _ in range(count)]
+    return [Variable(ir.constant(0.0, F32, target.lanes)) for _ in range(count)]
 
 
 def totals(variables: list[Variable], combine: Callable[[Value, Value], Value] = add) -> Value:
@@ -253,16 +239,17 @@ def totals(variables: list[Variable], combine: Callable[[Value, Value], Value] =
 def add_exp2(target: Target, total: Value, x: Value, where: Value, degree: int) -> Value:
     """total + 2ˣ in the lanes `where`. Degree 3 is right to 10⁻⁴, and 5 to float32's precision."""
     if x.lanes == target.lanes == 16:  # AVX-512 can split off a fraction, and scale by the rest
-        unmasked = (x, constant(-1, I16), constant(4, I32))
-        to_nearest = constant(8, I32)
-        fraction = instruction(f"{_AVX512}reduce.ps.512", F32, 16, x, to_nearest, *unmasked)
+        unmasked = (x, ir.constant(-1, I16), ir.constant(4, I32))
+        to_nearest = ir.constant(8, I32)
+        fraction = ir.instruction(f"{_AVX512}reduce.ps.512", F32, 16, x, to_nearest, *unmasked)
         series = _polynomial(fraction, degree)
-        power = instruction(f"{_AVX512}scalef.ps.512", F32, 16, series, x - fraction, *unmasked)
+        power = ir.instruction(f"{_AVX512}scalef.ps.512", F32, 16, series, x - fraction, *unmasked)
         return where.where(total + power, total)
     x = x.max(_LEAST_POWER)
     rounded = x + (ROUNDER + _BIAS)
     series = _polynomial(x - (rounded - (ROUNDER + _BIAS)), degree)
-    return multiply_add(where.where((rounded.view(I32) << _MANTISSA).view(F32), 0.0), series, total)
+    power = (rounded.view(I32) << _MANTISSA).view(F32)
+    return ir.multiply_add(where.where(power, 0.0), series, total)
 
 
 def exp2(target: Target, x: Value) -> Value:
@@ -272,7 +259,7 @@ def exp2(target: Target, x: Value) -> Value:
 
 def _polynomial(x: Value, degree: int) -> Value:
     first, *rest = _series(degree)
-    return reduce(lambda so_far, term: multiply_add(so_far, x, term), rest, x.like(first))
+    return reduce(lambda so_far, term: ir.multiply_add(so_far, x, term), rest, x.like(first))
 
 
 @cache

@@ -4,21 +4,8 @@ The scan's estimate rules out nearly all tokens. Only the others get their exact
 decides whether they are read and with what weight. Scores and gaps are in bits.
 """
 
-from ffd_lab.kernels.cpu import attention, lanes, selection
-from ffd_lab.kernels.cpu.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    Array,
-    Value,
-    Variable,
-    constant,
-    loop,
-    multiply_add,
-    subroutine,
-    unrolled,
-)
+from ffd_lab.kernels.cpu import attention, ir, lanes, selection
+from ffd_lab.kernels.cpu.ir import F32, I8, I16, I32, Array, Value, Variable
 from ffd_lab.kernels.cpu.lanes import LOWEST, floats
 from ffd_lab.kernels.cpu.selection import listed
 from ffd_lab.kernels.cpu.spec import QUAD, SPAN, Span, Spec, Work
@@ -32,7 +19,7 @@ def seed_of(spec: Spec, length: Value, first: Value) -> Value:
     return (first // spec.config.block_size * BY_PLACE + length * BY_LENGTH).to(I32)
 
 
-@subroutine
+@ir.subroutine
 def note_least_gaps(spec: Spec, seed: Value, into: Array) -> None:
     """A little less than the gap that each token of a span needs: int16, in UNITS_IN_A_BIT.
 
@@ -40,14 +27,14 @@ def note_least_gaps(spec: Spec, seed: Value, into: Array) -> None:
     """
     size = spec.config.block_size
     count = 2 * spec.lanes
-    steps = constant([_int32(i // size * BY_PLACE) for i in range(count)], I32)
-    for first in loop(0, SPAN, count):
+    steps = ir.constant([_int32(i // size * BY_PLACE) for i in range(count)], I32)
+    for first in ir.loop(0, SPAN, count):
         draws = _draws(steps + (seed + (first // size * BY_PLACE).to(I32)))
         logs = (draws.to(F32).view(I32) >> 23 - 10) - (127 + DRAW_BITS) * UNITS_IN_A_BIT
         into.store(logs.max(-(2**15)).min(2**15 - 1).to(I16), first)
 
 
-@subroutine
+@ir.subroutine
 def draw(spec: Spec, span: Span, work: Work, seed: Value, sink: Value, last: Value) -> None:
     """Cut the listed candidates of a span down to those that are read, and note their gaps.
 
@@ -58,15 +45,15 @@ def draw(spec: Spec, span: Span, work: Work, seed: Value, sink: Value, last: Val
     _exact_gaps(spec, span, work, count)
     if size > 1:
         _best_of_each_block(spec, work, count)
-    for i in loop(0, count, spec.lanes):
+    for i in ir.loop(0, count, spec.lanes):
         tokens = work.listed.load(i, lanes=spec.lanes)
         is_sure = (tokens < sink.to(I32)) | (tokens >= last.to(I32))
         gaps = (~is_sure).where(floats(spec.target, work.gaps, i).min(0.0), 0.0)
         draws = _draws(tokens // size * _int32(BY_PLACE) + seed)
         is_read = lanes.exp2(spec.target, gaps) >= (draws.to(F32) + 0.5) * 2.0**-DRAW_BITS
         work.gaps.store(is_read.where(gaps, LOWEST), i)
-    read = Variable(constant(0))
-    for i in loop(0, count):
+    read = Variable(ir.constant(0))
+    for i in ir.loop(0, count):
         token, gap = listed(work.listed, i), work.gaps.load(i)
         work.listed.store(token.to(I32), read.value)
         work.gaps.store(gap, read.value)
@@ -80,21 +67,21 @@ def draw(spec: Spec, span: Span, work: Work, seed: Value, sink: Value, last: Val
 
 def _exact_gaps(spec: Spec, span: Span, work: Work, count: Value) -> None:
     """Each listed token's scan score less the threshold, at the best of the query heads."""
-    together = min(4, spec.target.accumulators // spec.width) // 2 * 2
-    for i in loop(0, count, together):
+    together = spec.keys_at_once
+    for i in ir.loop(0, count, together):
         tokens = [listed(work.listed, i + j) for j in range(together)]
         for token in tokens:  # nearly all candidates are read
             attention.prefetch(spec, span, token, ["residual"])
         pages = [token // spec.config.page_size for token in tokens]
-        best = Variable(constant(LOWEST, F32, together))
+        best = Variable(ir.constant(LOWEST, F32, together))
         for heads in spec.head_groups():
             sums = [lanes.zeros(spec.target, len(heads)) for _ in tokens]
-            for c in unrolled(spec.scanned, spec.lanes):
+            for c in ir.unrolled(spec.scanned, spec.lanes):
                 for token, page, of_token in zip(tokens, pages, sums, strict=True):
                     codes = _codes(spec, span, work, token, c)
                     for g, total in zip(heads, of_token, strict=True):
                         folded = floats(spec.target, work.folded, page, g, c)
-                        total.value = multiply_add(codes, folded, total.value)
+                        total.value = ir.multiply_add(codes, folded, total.value)
             offsets = [work.offset.load(page, heads[0], lanes=spec.width) for page in pages]
             gaps = lanes.totals([x for of_token in sums for x in of_token]) + lanes.joined(offsets)
             for n in range(spec.width):
@@ -121,7 +108,7 @@ def _best_of_each_block(spec: Spec, work: Work, count: Value) -> None:
     """Give each listed token the best gap of its block. A block's tokens are listed in a row."""
     size = spec.config.block_size
     for backwards in (False, True):
-        for i in loop(1, count):
+        for i in ir.loop(1, count):
             here, before = (count - 1 - i, count - i) if backwards else (i, i - 1)
             is_same = (listed(work.listed, here) // size).equals(
                 listed(work.listed, before) // size

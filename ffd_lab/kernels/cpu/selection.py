@@ -12,28 +12,8 @@ from typing import Any
 
 from llvmlite.ir import IntType
 
-from ffd_lab.kernels.cpu import lanes
-from ffd_lab.kernels.cpu.ir import (
-    F32,
-    F64,
-    I1,
-    I8,
-    I32,
-    I64,
-    Array,
-    Index,
-    Value,
-    Variable,
-    constant,
-    integer,
-    loop,
-    multiply_add,
-    subroutine,
-    table,
-    unrolled,
-    vector,
-    when,
-)
+from ffd_lab.kernels.cpu import ir, lanes
+from ffd_lab.kernels.cpu.ir import F32, F64, I1, I8, I32, I64, Array, Index, Value, Variable
 from ffd_lab.kernels.cpu.lanes import ROUNDER, ROUNDER_BITS, floats, reduce_each
 from ffd_lab.kernels.cpu.spec import BATCH, QUAD, TILE, Query, Span, Spec, Work
 from ffd_lab.reference.quantize import middle_code
@@ -65,10 +45,10 @@ def fold(
     statistics = span.statistics[page]
     middle = middle_code(spec.config.bits)
     q = query.chosen_q if spec.by_channel else query.q
-    margin = Variable(constant(0.0, F32))
+    margin = Variable(ir.constant(0.0, F32))
     for heads in spec.head_groups():
         largest, bases, errors = (lanes.zeros(spec.target, len(heads)) for _ in range(3))
-        for c in unrolled(spec.scanned, spec.lanes):
+        for c in ir.unrolled(spec.scanned, spec.lanes):
             step = scanned_steps(spec, statistics[0], query, c)
             for i, g in enumerate(heads):
                 work.folded.store(weight := floats(target, q, g, c) * step, at, g, c)
@@ -76,24 +56,24 @@ def fold(
         for c in spec.registers() if spec.config.quantizer == "centered" else ():
             center = floats(target, statistics, 1, c)
             for total, g in zip(bases, heads, strict=True):
-                total.value = multiply_add(floats(target, query.q, g, c), center, total.value)
+                total.value = ir.multiply_add(floats(target, query.q, g, c), center, total.value)
         if spec.config.sample:
             lowest = [Variable(x.value) for x in bases]
-            for c in unrolled(spec.scanned, spec.lanes):
+            for c in ir.unrolled(spec.scanned, spec.lanes):
                 for total, g in zip(lowest, heads, strict=True):
                     weight = floats(target, work.folded, at, g, c)
-                    total.value = multiply_add(weight, -middle, total.value)
+                    total.value = ir.multiply_add(weight, -middle, total.value)
             offset = lanes.totals(lowest) - query.threshold.load(heads[0], lanes=spec.width)
             work.offset.store(offset, at, heads[0])
         unit = lanes.totals(largest, Value.max).max(_TINY) * (1 / _LARGEST[digits])
         inverse = unit.like(1.0) / unit
         to_middle = unit * -middle
-        for c in unrolled(spec.scanned, spec.lanes):
+        for c in ir.unrolled(spec.scanned, spec.lanes):
             for i, g in enumerate(heads):
                 weight = floats(target, work.folded, at, g, c)
-                whole = (rounded := multiply_add(weight, inverse.lane(i), ROUNDER)) - ROUNDER
+                whole = (rounded := ir.multiply_add(weight, inverse.lane(i), ROUNDER)) - ROUNDER
                 work.digits.store(_as_digits(rounded, digits), at, g, c // QUAD)
-                bases[i].value = multiply_add(whole, to_middle.lane(i), bases[i].value)
+                bases[i].value = ir.multiply_add(whole, to_middle.lane(i), bases[i].value)
                 errors[i].value += (weight * inverse.lane(i) - whole).apply("fabs")
         base = lanes.totals(bases, add)
         if digits != _EXACT:
@@ -101,7 +81,7 @@ def fold(
             # The worst key has an outer code wherever a weight was rounded.
             error = lanes.totals(errors, add) if digits == 1 else unit.like(spec.scanned / 2)
             rounding = (base.apply("fabs") + threshold.apply("fabs")) * _ROUNDING
-            margins = multiply_add(error + 1.0, unit * middle, rounding)
+            margins = ir.multiply_add(error + 1.0, unit * middle, rounding)
             base = base - threshold
             margin.value = reduce(Value.max, map(margins.lane, range(spec.width)), margin.value)
         work.unit.store(unit, at, heads[0])
@@ -138,7 +118,7 @@ def scan(
                 [[Variable(lanes.byte_sums(target)) for _ in range(digits)] for _ in tokens]
                 for _ in heads
             ]
-            for c in unrolled(min(safe, spec.scanned - start), at_once, most=1):
+            for c in ir.unrolled(min(safe, spec.scanned - start), at_once, most=1):
                 c += start
                 if not spec.by_channel:
                     prefetch(c, at_once)
@@ -159,11 +139,11 @@ def registers(spec: Spec, tokens: int, digits: int) -> Iterator[list[Value]]:
     fitting = max(1, spec.target.accumulators // (spec.width * digits))
     count = min(4, 2 ** (fitting.bit_length() - 1), tokens // spec.lanes)
     count = max(count, 8 // spec.lanes)  # their marks fill a byte
-    for first in loop(0, tokens, count * spec.lanes):
+    for first in ir.loop(0, tokens, count * spec.lanes):
         yield [first + i * spec.lanes for i in range(count)]
 
 
-@subroutine
+@ir.subroutine
 def exact_scores(
     spec: Spec, span: Span, query: Query, work: Work, first: Value, count: Value, into: Array
 ) -> None:
@@ -171,7 +151,7 @@ def exact_scores(
     size = spec.config.page_size
     spare = spec.span_pages
     fold(spec, span, query, work, page := first // size, spare, _EXACT)
-    for tile in loop(0, count, TILE):
+    for tile in ir.loop(0, count, TILE):
         for tokens in registers(spec, TILE, _EXACT):
             slots = [first % size + tile + t for t in tokens]
             for g, row in scan(spec, span, work, page, spare, slots, _EXACT):
@@ -218,9 +198,9 @@ def token_codes(spec: Spec, words: Array, c: Index) -> Value:
     bits = spec.config.bits
     in_word = 32 // spec.config.bits
     count = min(in_word, spec.lanes)
-    shifts = constant([i % QUAD * 8 + i // QUAD * bits for i in range(count)], I32)
+    shifts = ir.constant([i % QUAD * 8 + i // QUAD * bits for i in range(count)], I32)
     if count < in_word:
-        shifts += (constant(0).like(c) % in_word // QUAD * bits).to(I32)
+        shifts += (ir.constant(0).like(c) % in_word // QUAD * bits).to(I32)
     loaded = [words.load(c // in_word + i) for i in range(spec.lanes // count)]
     return (lanes.joined([x.broadcast(count) >> shifts for x in loaded]) & 2**bits - 1).to(F32)
 
@@ -234,10 +214,10 @@ def _add_products(spec: Spec, sums: list[Variable], codes: list[Value], four: Va
 def _add_total(spec: Spec, places: list[Variable], unit: Value, score: Value) -> Value:
     """score + unit · the sums of all digits. A third digit would overflow an int32."""
     low = [lanes.total_of_bytes(spec.target, x.value, 256**i) for i, x in enumerate(places[:2])]
-    score = multiply_add(reduce(add, low).to(F32), unit, score)
+    score = ir.multiply_add(reduce(add, low).to(F32), unit, score)
     for top in places[2:]:
         total = lanes.total_of_bytes(spec.target, top.value, 1).to(F32)
-        score = multiply_add(total, unit * 256.0**2, score)
+        score = ir.multiply_add(total, unit * 256.0**2, score)
     return score
 
 
@@ -251,23 +231,23 @@ def choose_channels(spec: Spec, q: Array, steps: Array, query: Query) -> None:
     count = channel_count(spec.head_dim, spec.config)
     ranked = Array.on_stack("int32", spec.channels)
     width = spec.lanes // 2
-    for c in loop(0, spec.channels, width):
-        squares = Variable(constant(0.0, F64, width))
-        for g in loop(0, spec.group):
+    for c in ir.loop(0, spec.channels, width):
+        squares = Variable(ir.constant(0.0, F64, width))
+        for g in ir.loop(0, spec.group):
             squares.value += (x := floats(spec.target, q, g, c, lanes=width).to(F64)) * x
         step = floats(spec.target, steps, c, lanes=width).to(F64)
         # The bits of positive floats order as they do. The lowest give a tie to the earlier one.
         bits = (squares.value * step * step).view(I64) | low_bits
-        spread.store(bits - (constant([*range(width)]) + c), c)
-    for c in loop(0, spec.head_dim):
+        spread.store(bits - (ir.constant([*range(width)]) + c), c)
+    for c in ir.loop(0, spec.head_dim):
         mine = spread.load(c)
-        ahead = Variable(constant(0, I64, width))
-        for first in unrolled(spec.channels, width, most=8):
+        ahead = Variable(ir.constant(0, I64, width))
+        for first in ir.unrolled(spec.channels, width, most=8):
             ahead.value -= (spread.load(first, lanes=width) > mine).to(I64)
         ranked.store(c.to(I32), reduce_each([ahead.value], add).lane(0))
-    for i in loop(0, spec.scanned):  # those that fill the last tile have no weight
+    for i in ir.loop(0, spec.scanned):  # those that fill the last tile have no weight
         query.chosen.store(c := ranked.load(i.min(count - 1)), i)
-        for g in loop(0, spec.heads):
+        for g in ir.loop(0, spec.heads):
             query.chosen_q.store((i < count).where(query.q.load(g, c.to(I64)), 0.0), g, i)
 
 
@@ -284,18 +264,18 @@ def scanned_steps(spec: Spec, steps: Array, query: Query, c: Index) -> Value:
     if not spec.by_channel:
         return floats(spec.target, steps, c)
     chosen = [steps.load(query.chosen.load(c + i).to(I64)) for i in range(spec.lanes)]
-    return lanes.widened(spec.target, vector(chosen), "float16")
+    return lanes.widened(spec.target, ir.vector(chosen), "float16")
 
 
 def _interleave(spec: Spec, span: Span, query: Query, page: Value, quads: Array) -> None:
     """Put the bytes of four chosen channels side by side, as a lane multiplies them."""
     codes = span.codes[:, page]
     count = min(32, spec.run)
-    for quad in unrolled(spec.scanned // QUAD, 1):
+    for quad in ir.unrolled(spec.scanned // QUAD, 1):
         channels = [codes[query.chosen.load(quad * QUAD + i).to(I64)] for i in range(QUAD)]
-        for i in unrolled(spec.run, count, most=1):
+        for i in ir.unrolled(spec.run, count, most=1):
             a, b, c, d = (channel.load(i, lanes=count) for channel in channels)
-            pairs = [lanes.interleaved(*pair).view(integer(16)) for pair in ((a, b), (c, d))]
+            pairs = [lanes.interleaved(*pair).view(ir.integer(16)) for pair in ((a, b), (c, d))]
             quads.store(lanes.interleaved(*pairs), quad, i)
 
 
@@ -304,12 +284,12 @@ def _interleave(spec: Spec, span: Span, query: Query, page: Value, quads: Array)
 
 def as_bits(flags: Value) -> Value:
     """A vector of flags -> an integer with a bit for each."""
-    return flags.view(integer(flags.lanes))
+    return flags.view(ir.integer(flags.lanes))
 
 
 def below(count: Value, word: IntType) -> Value:
     """A word whose first `count` bits are set. The count may be negative or beyond its end."""
-    one = constant(1, word)
+    one = ir.constant(1, word)
     shift = count.max(0).min(word.width - 1).to(word)
     return (count < word.width).where((one << shift) - 1, -1)
 
@@ -326,7 +306,7 @@ def whole_blocks(marks: Value, block_size: int) -> Value:
 
 def first_tile(marks: Value) -> Value:
     """Where the first tile with a set bit begins."""
-    return marks.apply("cttz", constant(1, I1)).to(I64) & -TILE
+    return marks.apply("cttz", ir.constant(1, I1)).to(I64) & -TILE
 
 
 def list_marked(marks: Array, count: Value, least: Value, into: Array) -> Value:
@@ -334,11 +314,11 @@ def list_marked(marks: Array, count: Value, least: Value, into: Array) -> Value:
 
     Returns how many. A table turns each byte into a list, since branches would be mispredicted.
     """
-    places = table("places", _PLACES)
-    found = Variable(constant(0))
-    for start in loop(0, count, 64):
+    places = ir.table("places", _PLACES)
+    found = Variable(ir.constant(0))
+    for start in ir.loop(0, count, 64):
         word = marks.load(start // 8, element=I64) & ~below(least - start, I64)
-        with when(word.differs(0)):
+        with ir.when(word.differs(0)):
             for offset in range(0, 64, 8):
                 byte = word >> offset & 255
                 tokens = places.load(byte * 8, lanes=8, element=I8).to(I32, signed=False)
@@ -350,8 +330,8 @@ def list_marked(marks: Array, count: Value, least: Value, into: Array) -> Value:
 
 def list_range(first: Value, count: Value, into: Array) -> None:
     """List `count` tokens in a row."""
-    for i in loop(0, count, TILE):
-        into.store(constant([*range(TILE)], I32) + (first + i).to(I32), i)
+    for i in ir.loop(0, count, TILE):
+        into.store(ir.constant([*range(TILE)], I32) + (first + i).to(I32), i)
     pad(into, count)
 
 
@@ -366,18 +346,18 @@ def add_to_tally(spec: Spec, kept: Array, length: Value, tally: Array) -> None:
     sealed = length - length % size
 
     def count(start: Index, stop: Value) -> Value:
-        total = Variable(constant(0))
-        word = integer(min(64, size))
-        for t in loop(start, stop, word.width):
+        total = Variable(ir.constant(0))
+        word = ir.integer(min(64, size))
+        for t in ir.loop(start, stop, word.width):
             total.value += kept.load(t // 8, element=word).to(I64, signed=False).apply("ctpop")
         return total.value
 
     tally.store(length, 0)
     tally.add(count(0, sealed), 1)
     first, last = refined_ends(spec.config)
-    with when(sealed > (size if last else 0)):
-        tally.add((count(0, constant(size)) - size) * -int(first), 2)
-    with when(sealed > 0):
+    with ir.when(sealed > (size if last else 0)):
+        tally.add((count(0, ir.constant(size)) - size) * -int(first), 2)
+    with ir.when(sealed > 0):
         tally.add((count(sealed - size, sealed) - size) * -int(last), 2)
 
 

@@ -8,18 +8,8 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ffd_lab.config import Config
-from ffd_lab.kernels.cpu.ir import (
-    Array,
-    Index,
-    Value,
-    Variable,
-    as_long_as,
-    constant,
-    loop,
-    size_of,
-    unrolled,
-    when,
-)
+from ffd_lab.kernels.cpu import ir
+from ffd_lab.kernels.cpu.ir import Array, Index, Value, Variable
 from ffd_lab.kernels.cpu.lanes import Target
 from ffd_lab.reference.reads import LINE
 from ffd_lab.reference.selection import channel_count, exact_keys
@@ -60,6 +50,11 @@ class Spec:
         return math.ceil(self.group / self.width) * self.width
 
     @property
+    def keys_at_once(self) -> int:
+        """How many listed tokens are scored together: 2 or 4, as the registers allow."""
+        return min(4, self.target.accumulators // self.width) // 2 * 2
+
+    @property
     def by_channel(self) -> bool:
         """Whether codes lie channel by channel, so that a scan can leave some out."""
         return self.config.scan_channels < 1
@@ -91,12 +86,12 @@ class Spec:
 
     def head_groups(self) -> Iterator[list[Index]]:
         """The query heads, a width at a time."""
-        for first in unrolled(self.heads, self.width, most=1):
+        for first in ir.unrolled(self.heads, self.width, most=1):
             yield [first + i for i in range(self.width)]
 
     def registers(self) -> Iterable[Index]:
         """The first channel of each register."""
-        return unrolled(self.channels, self.lanes)
+        return ir.unrolled(self.channels, self.lanes)
 
     @cached_property
     def span(self) -> "Struct":
@@ -125,7 +120,7 @@ class Struct:
         self.size = 0
         for name, (kind, *shape) in arrays.items():
             self.arrays[name] = self.size, kind, shape
-            self.size += math.ceil(math.prod(shape) * size_of(kind) / LINE) * LINE
+            self.size += math.ceil(math.prod(shape) * ir.size_of(kind) / LINE) * LINE
 
 
 class StructPointer(NamedTuple):
@@ -197,19 +192,19 @@ class Worker:
 
     def tasks(self, phase: int, total: Index) -> Iterator[Value]:
         """A loop in one phase, in which each thread takes the next number that no other has."""
-        with when((self._phases & phase).differs(0) & ~self.has_refused()):
+        with ir.when((self._phases & phase).differs(0) & ~self.has_refused()):
             if phase == LAST:
-                yield from loop(0, total)
+                yield from ir.loop(0, total)
                 return
             task = Variable(self._numbers[phase:].count_up())
-            for _ in as_long_as(lambda: task.value < total):
+            for _ in ir.as_long_as(lambda: task.value < total):
                 yield task.value
                 task.value = self._numbers[phase:].count_up()
 
     def refuse(self, condition: Value) -> None:
         """If the condition holds, no later phase runs."""
-        with when(condition):
-            self._numbers.store(constant(1), 0)
+        with ir.when(condition):
+            self._numbers.store(ir.constant(1), 0)
 
     def has_refused(self) -> Value:
         return self._numbers.load(0).differs(0)

@@ -52,7 +52,7 @@ class Program:
     """Machine code, which lives as long as this object."""
 
     def __init__(self, emit: Emit, spec: Spec) -> None:
-        self._engine = llvm.create_mcjit_compiler(*_optimized(emit, spec))
+        self._engine = llvm.create_mcjit_compiler(*optimized(emit, spec))
         self._engine.finalize_object()
         self.address = self._engine.get_function_address("main")
         self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self.address)
@@ -68,7 +68,7 @@ class _StepLaunch(NamedTuple):
     program: Program
     threads: int
     sizes: tuple[int, int]  # spans and splits
-    draw_bytes: int  # the first of these
+    draw_bytes: int  # at the start of the scratch memory
     scratch_bytes: int
     has_mass: bool
     no_sink: array
@@ -92,7 +92,7 @@ class CpuStore(HostStore):
 
     @property
     def lengths(self) -> list[int]:
-        """The compiled append updates these, so that no interrupt parts them from the tails."""
+        """The compiled append updates these itself, so an interrupt cannot leave them stale."""
         return self._lengths.tolist()
 
     @lengths.setter
@@ -115,7 +115,7 @@ class CpuStore(HostStore):
             _arrays.check_tokens(k, v, counts)  # names the cause
 
     def step(self, q: Array, scale: float, delta: Delta, sink_logits: Array | None = None) -> Step:
-        """A model's other work has pushed all this code out of the caches, so it is kept short."""
+        """One decode step. It uses little Python, which runs cold after a model's other work."""
         given = to_numpy(q)
         if given.itemsize == 8:
             _arrays.check_finite("q", given, KEY_LIMIT)
@@ -151,7 +151,7 @@ class CpuStore(HostStore):
             np.ndarray((batch, heads), np.float32, mass) if launch.has_mass else None,
         )
 
-    def _prepare_step(self, key: tuple[int, np.dtype, int]) -> "_StepLaunch":
+    def _prepare_step(self, key: tuple[int, np.dtype, int]) -> _StepLaunch:
         heads, dtype, pages = key
         program, spec, workspace = self._program(kernel.step, heads // self.kv_heads, dtype)
         rows = self.batch * self.kv_heads
@@ -275,13 +275,8 @@ _scratch = _Scratch()
 # Compiling.
 
 
-def assembly(emit: Emit, spec: Spec) -> str:
-    """The code as text, for any target."""
-    module, machine = _optimized(emit, spec)
-    return machine.emit_assembly(module)
-
-
-def _optimized(emit: Emit, spec: Spec) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def optimized(emit: Emit, spec: Spec) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """A program's LLVM module, and the machine that turns it into code for the spec's target."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = spec.target
