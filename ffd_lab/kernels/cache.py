@@ -42,7 +42,7 @@ class KVCache:
     ) -> Self:
         """A cache of k, v [B, Hkv, T, D], NumPy or torch. For `lengths`, see `append`."""
         cache = cls(config, backend)
-        cache._append(k, v, lengths)
+        cache.append(k, v, lengths=lengths)
         return cache
 
     def append(self, k: Array, v: Array, *, lengths: Sequence[int] | None = None) -> None:
@@ -51,7 +51,21 @@ class KVCache:
         With `lengths`, sequence b takes only its first lengths[b] tokens: the rest is padding.
         One token on a GPU is checked there without waiting, so a later call reports a NaN in it.
         """
-        self._append(k, v, lengths)
+        _arrays.check_keys_and_values(k, v)
+        batch, _, tokens, _ = k.shape
+        counts = [tokens] * batch
+        if lengths is not None:
+            counts = check_integers("lengths", lengths, 0, tokens, count=batch)
+        dtype = _arrays.dtype_name(k).replace("64", "32")
+        store, backend = self._store, self._backend
+        if store is not None:
+            _check_fit(store, k, dtype)
+        else:
+            backend = backends.choose_backend(backend, self._config, k)
+            store = backends.new_store(backend, self._config, k, dtype)
+        store.reserve(max(n + new for n, new in zip(store.current_lengths(), counts, strict=True)))
+        store.append(k, v, counts)
+        self._store, self._backend = store, backend
 
     def crop(self, tokens: int | Sequence[int]) -> None:
         """Remove the last `tokens` of every sequence, or tokens[b] of each sequence b.
@@ -126,23 +140,6 @@ class KVCache:
             raise ValueError(f"the cache has no shape yet: append to it before you {action} it")
         self._store.current_lengths()
         return self._store
-
-    def _append(self, k: Array, v: Array, lengths: Sequence[int] | None) -> None:
-        _arrays.check_keys_and_values(k, v)
-        batch, _, tokens, _ = k.shape
-        counts = [tokens] * batch
-        if lengths is not None:
-            counts = check_integers("lengths", lengths, 0, tokens, count=batch)
-        dtype = _arrays.dtype_name(k).replace("64", "32")
-        store, backend = self._store, self._backend
-        if store is not None:
-            _check_fit(store, k, dtype)
-        else:
-            backend = backends.choose_backend(backend, self._config, k)
-            store = backends.new_store(backend, self._config, k, dtype)
-        store.reserve(max(n + new for n, new in zip(store.current_lengths(), counts, strict=True)))
-        store.append(k, v, counts)
-        self._store, self._backend = store, backend
 
 
 def _check_fit(store: PackedStore, k: Array, dtype: str) -> None:

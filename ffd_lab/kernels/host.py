@@ -105,8 +105,6 @@ class HostStore(PackedStore):
         else:
             self.paged = {name: x.gathered(sequences, used) for name, x in self.paged.items()}
         self.tail, self.sink = self.tail[sequences], self.sink[sequences]
-        self.batch = len(sequences)
-        self.lengths = [self.lengths[b] for b in sequences]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # joblib hands its workers read-only arrays, and appends write.

@@ -168,6 +168,8 @@ class PackedStore(ABC):
     def reorder(self, sequences: list[int]) -> None:
         """Make the batch these sequences, in this order."""
         self._gather(sequences)
+        self.batch = len(sequences)
+        self.lengths = [self.lengths[b] for b in sequences]
         self._restored = [dict(self._restored[b]) for b in sequences]
 
     def checkpoint(self) -> Callable[[], None]:
@@ -195,7 +197,7 @@ class PackedStore(ABC):
 
     @abstractmethod
     def _gather(self, sequences: list[int]) -> None:
-        """Reorder the arrays and the lengths."""
+        """Reorder the arrays."""
 
     @abstractmethod
     def append(self, k: Array, v: Array, counts: list[int]) -> None:

@@ -41,10 +41,8 @@ def append_kernel(
     count = tokens if counts is None else tl.load(counts + sequence)
     page = length // S.page + nth_page
     end = length + count
-    token, channel = (
-        tl.arange(0, S.page)[:, None],
-        tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :],
-    )
+    token = tl.arange(0, S.page)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     if end // S.page >= capacity:
         tl.store(cache.faults + sequence, NO_ROOM)
     elif page * S.page < end:

@@ -4,7 +4,7 @@ A *row* is one KV head of one sequence, and a *slot* is one page of one row. `S`
 In the shapes below, H is the padded G and C the padded D. Scores are in nats.
 """
 
-from dataclasses import asdict, dataclass
+from copy import copy
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -44,7 +44,6 @@ class Tensors(NamedTuple):
     faults: Tensor  # int32 [B]: not 0 once an append that the host could not check has failed
 
 
-@dataclass(frozen=True, eq=False)  # hashed by identity at every launch: `shape_for` caches them
 class Shape:
     """What the kernels are compiled for. Lengths, δ and the scale are not part of it.
 
@@ -56,96 +55,66 @@ class Shape:
     leaves channels out, the table is stored transposed, so that each channel lies together.
     """
 
-    kv_heads: int
-    group: int  # G
-    padded_group: int
-    head_dim: int  # D
-    channels: int  # D as stored
-    padded_channels: int
-    page: int
-    block: int
-    tile: int  # tokens scored, and later attended, by one matrix product
-    tiles: int  # in a page
-    word_rows: int
-    blocks_in_tile: int  # at least 1
-    bits: int
-    centered: bool
-    residual: str
-    pseudo_max: str
-    refines_first: int  # 1 if the pseudo-max reads the first page's residuals
-    refines_last: bool
-    sink_tokens: int
-    keep_last_page: bool
-    compensate: bool  # by a mean value
-    sample: bool
-    one_mean: bool  # of all values, and not one for each page
-    by_channel: bool  # whether the scan leaves channels out
-    scanned: int  # channels
-    padded_scanned: int
-    int8_values: bool
-    exact_keys: int
-    end_parts: int  # of the softmax: the tail's tiles, and the exact keys
-    pieces: int  # from which the pseudo-max is made
-    padded_pieces: int
-    prefetches: bool
-    tensor_cores: bool
+    def __init__(
+        self,
+        config: Config,
+        kv_heads: int,
+        group: int,
+        head_dim: int,
+        channels: int,
+        prefetches: bool = True,
+        tensor_cores: bool = True,
+    ) -> None:
+        self.kv_heads = kv_heads
+        self.group = group  # G
+        self.padded_group = max(_HEADS_IN_A_CORE, triton.next_power_of_2(group))
+        self.head_dim = head_dim  # D
+        self.channels = channels  # D as stored
+        self.padded_channels = triton.next_power_of_2(channels)
+        self.page = config.page_size
+        self.block = config.block_size
+        self.word_rows = self.page * config.bits // 16
+        self.tile = max(16, self.word_rows)  # tokens in one matrix product
+        self.tiles = self.page // self.tile
+        self.blocks_in_tile = max(1, self.tile // self.block)
+        self.bits = config.bits
+        self.centered = config.quantizer == "centered"
+        self.residual = config.residual
+        self.pseudo_max = config.pseudo_max
+        # Whether the pseudo-max reads the residuals of the first page (1 or 0), and of the last.
+        self.refines_first = int(refined_ends(config)[0])
+        self.refines_last = refined_ends(config)[1]
+        self.sink_tokens = min(config.sink_tokens, 2**30)
+        self.keep_last_page = config.keep_last_page
+        self.compensate = config.adds_mean  # by a mean value
+        self.sample = config.sample
+        self.one_mean = config.mean_of == "all"  # and not one for each page
+        self.by_channel = config.scan_channels < 1  # whether the scan leaves channels out
+        self.scanned = channel_count(head_dim, config)
+        self.padded_scanned = max(16, triton.next_power_of_2(self.scanned))
+        self.int8_values = config.value_bits == 8
+        self.exact_keys = exact_keys(config)
+        self.end_parts = self.tiles + config.exact_sink  # of the softmax: the tail's and the sink's
+        self.pieces = 3 * self.tiles  # from which the pseudo-max is made
+        if config.pseudo_max == "sampled":
+            self.pieces = self.tiles + 1 + _SAMPLED_PAGES
+        self.padded_pieces = triton.next_power_of_2(self.pieces)
+        self.prefetches = prefetches
+        self.tensor_cores = tensor_cores
 
     @cached_property
     def constants(self) -> "Shape":
         """The same, with every field marked as a constant for Triton."""
-        return Shape(**{name: tl.constexpr(value) for name, value in asdict(self).items()})
+        marked = copy(self)
+        vars(marked).update({name: tl.constexpr(value) for name, value in vars(self).items()})
+        return marked
+
+    def __repr__(self) -> str:
+        """Triton tells compiled kernels apart by this text, so it has every field."""
+        return f"Shape({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-@cache
-def shape_for(
-    config: Config,
-    kv_heads: int,
-    group: int,
-    head_dim: int,
-    channels: int,
-    prefetches: bool = True,
-    tensor_cores: bool = True,
-) -> Shape:
-    word_rows = config.page_size * config.bits // 16
-    tile = max(16, word_rows)
-    tiles = config.page_size // tile
-    scanned = channel_count(head_dim, config)
-    pieces = tiles + 1 + _SAMPLED_PAGES if config.pseudo_max == "sampled" else 3 * tiles
-    return Shape(
-        kv_heads=kv_heads,
-        group=group,
-        padded_group=max(_HEADS_IN_A_CORE, triton.next_power_of_2(group)),
-        head_dim=head_dim,
-        channels=channels,
-        padded_channels=triton.next_power_of_2(channels),
-        page=config.page_size,
-        block=config.block_size,
-        tile=tile,
-        tiles=tiles,
-        word_rows=word_rows,
-        blocks_in_tile=max(1, tile // config.block_size),
-        bits=config.bits,
-        centered=config.quantizer == "centered",
-        residual=config.residual,
-        pseudo_max=config.pseudo_max,
-        refines_first=int(refined_ends(config)[0]),
-        refines_last=refined_ends(config)[1],
-        sink_tokens=min(config.sink_tokens, 2**30),
-        keep_last_page=config.keep_last_page,
-        compensate=config.adds_mean,
-        sample=config.sample,
-        one_mean=config.mean_of == "all",
-        by_channel=config.scan_channels < 1,
-        scanned=scanned,
-        padded_scanned=max(16, triton.next_power_of_2(scanned)),
-        int8_values=config.value_bits == 8,
-        exact_keys=exact_keys(config),
-        end_parts=tiles + config.exact_sink,
-        pieces=pieces,
-        padded_pieces=triton.next_power_of_2(pieces),
-        prefetches=prefetches,
-        tensor_cores=tensor_cores,
-    )
+shape_for = cache(Shape)  # a launch finds its kernel by the shape's identity
 
 
 @triton.jit

@@ -5,7 +5,6 @@ Launches are prepared once, and then cost little Python.
 
 import json
 import os
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from ffd_lab import _arrays, _legacy
 from ffd_lab._arrays import Array
+from ffd_lab._checks import warn
 from ffd_lab._files import read_text, replacing
 from ffd_lab.config import Config
 from ffd_lab.kernels.gpu import append, kernel
@@ -227,8 +227,6 @@ class TritonStore(PackedStore):
         self.tensors = Tensors._make(
             x.index_select(int(name in _PAGED), index) for name, x in fields
         )
-        self.batch = len(sequences)
-        self.lengths = [self.lengths[b] for b in sequences]
 
     def _rewind(self, lengths: list[int], tails: dict[int, np.ndarray]) -> None:
         for b, keys in tails.items():
@@ -310,9 +308,8 @@ def _expand_marks(marks: Tensor, tallies: Tensor, shape: Shape) -> np.ndarray:
 
 def launch_for(card: str, shape: Shape, dtype: str, batch: int = 1) -> Launch:
     """The launch that `ffd-lab gpu-check` found best on this card, or else the default."""
-    return _read_tuning(tuning_path()).get(
-        _tuning_key(card, shape, dtype, batch)
-    ) or _default_launch(shape, dtype)
+    tuned = _read_tuning(tuning_path()).get(_tuning_key(card, shape, dtype, batch))
+    return tuned or _default_launch(shape, dtype)
 
 
 def candidate_launches(shape: Shape, dtype: str) -> list[Launch]:
@@ -370,5 +367,5 @@ def _read_tuning(file: Path) -> dict[str, Launch]:
         launches = stored["launches"].items()
         return {_legacy.tuning_key(key, stored["version"]): Launch(*x) for key, x in launches}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        warnings.warn(f"ignoring the tuning in {file}: {error}", stacklevel=1)
+        warn(f"ignoring the tuning in {file}: {error}")
         return {}
