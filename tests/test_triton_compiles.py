@@ -1,6 +1,7 @@
 """The Triton kernels compile for real cards. No GPU is needed."""
 
 import math
+from itertools import product
 
 import pytest
 from support import Backend, check_agreement, peaked
@@ -14,7 +15,7 @@ from ffd_lab.bench import SHAPES, gpu_report
 from ffd_lab.bench.gpu_report import ARCHITECTURES, MachineCode, compile_step
 from ffd_lab.bench.triton_dense import dense_decode
 from ffd_lab.kernels.gpu.device import CompileOnly, Interpreter
-from ffd_lab.kernels.gpu.pages import shape_for
+from ffd_lab.kernels.gpu.pages import Shape, shape_for
 from ffd_lab.kernels.gpu.store import TritonStore, candidate_launches
 
 CASES = {
@@ -27,8 +28,16 @@ CASES = {
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("case", CASES)
+# The first two cases are main shapes, which are compiled for every card anyway. Each of the others
+# gets the card with no tensor cores, and one with them.
+@pytest.mark.parametrize(
+    ("case", "architecture"),
+    [
+        *product(["llama", "paper"], ARCHITECTURES),
+        *product(["fast"], [75, 89]),
+        *product(["odd"], [75, 90]),
+    ],
+)
 def test_compiles(architecture, case):
     config, dtype, group, dim = CASES[case]
     kernels = compile_step(architecture, config, dtype, group=group, head_dim=dim)
@@ -72,6 +81,14 @@ def test_the_products_of_a_card_with_no_tensor_cores_agree(config, monkeypatch):
     check_agreement(Backend("interpreter"), *peaked(150, dim=32, dtype="float16"), config)
 
 
+def test_shapes_that_differ_do_not_share_a_compiled_kernel():
+    """Triton's cache on disk goes by their text."""
+    configs = [Config.fast(), Config.fast(sample=False), Config.fast(sink_tokens=5)]
+    texts = {repr(shape_for(config, 8, 4, 128, 128).constants) for config in configs}
+    assert len(texts) == len(configs)
+    assert repr(Shape(Config.fast(7), 8, 4, 128, 128).constants) in texts
+
+
 def test_new_lengths_deltas_and_scales_compile_nothing_new():
     card, k = CompileOnly(90), torch.zeros(1, 8, 1024, 128, dtype=torch.float16)
     store = TritonStore(Config.centered(), k, "float16", card)
@@ -90,12 +107,13 @@ def test_new_lengths_deltas_and_scales_compile_nothing_new():
 def test_the_dense_baseline_compiles():
     card, k = CompileOnly(90), torch.zeros(1, 8, 1 << 16, 128, dtype=torch.float16)
     dense_decode(k[:, :4, :8].reshape(1, 32, 128), k, k, device=card)
-    assert [MachineCode.read(kernel).spilled_bytes for kernel in card.compiled] == [0, 0]
+    assert [MachineCode(kernel).spilled_bytes for kernel in card.compiled] == [0, 0]
 
 
-@pytest.mark.parametrize("config", [Config.centered(), Config.fast()], ids=["centered", "fast"])
-def test_the_next_pages_codes_are_prefetched(config):
-    scan, _ = compile_step(90, config, "float16")["split_kernel"].loops()
+@pytest.mark.parametrize(("preset", "dtype"), [("centered", "float16"), ("fast", "bfloat16")])
+def test_the_next_pages_codes_are_prefetched(preset, dtype):
+    config = Config.preset(preset)
+    scan, _ = compile_step(90, config, dtype)["split_kernel"].loops()
     assert any(opcode.startswith("CCTL") and "PF" in opcode for opcode in scan)
 
 

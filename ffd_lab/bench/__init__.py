@@ -1,7 +1,4 @@
-"""Time FFD beside the fastest dense attention: one step, all layers of a trace, or a model.
-
-docs/benchmarks.md explains how.
-"""
+"""Time FFD beside the fastest dense attention: one step, all layers of a trace, or a model."""
 
 from ffd_lab._checks import require
 

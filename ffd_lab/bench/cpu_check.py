@@ -157,9 +157,7 @@ def _set_environment(environment: dict[str, str]) -> None:
 
 def _first_call_seconds() -> float:
     _, q, k, v = workloads.synthetic("smollm2", 4096, 0.05, _CONFIG)  # enough to start the threads
-    start = time.perf_counter()
-    decode(q, KVCache.from_arrays(k, v, _CONFIG, "cpu"))
-    return time.perf_counter() - start
+    return CpuClock.seconds(lambda: decode(q, KVCache.from_arrays(k, v, _CONFIG, "cpu")))[1]
 
 
 def _peak_over_packed(tokens: int, pieces: int) -> float:

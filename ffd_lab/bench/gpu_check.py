@@ -31,7 +31,6 @@ from ffd_lab.reference.explain import relative_error
 Log = Callable[[str], None]
 
 _MARGIN = 2e-3  # nats from the threshold, within which a block may go either way
-_CENTERED = Config.centered()
 _SETTINGS = [
     (Config.fast(), "bfloat16"),
     (Config.centered(), "float16"),
@@ -45,7 +44,7 @@ def run(seconds: float, log: Log) -> Iterator[dict[str, Any]]:
     """The benchmark's rows, most telling first. None is begun that would end after `seconds`."""
     deadline = time.monotonic() + seconds
     on_gpu = torch.cuda.is_available()
-    benches = [speed.Bench("triton", config, rounds=30) for config in (Config.fast(), _CENTERED)]
+    benches = [speed.Bench("triton", x, rounds=30) for x in (Config.fast(), Config.centered())]
     benches[1].rivals = benches[0].rivals  # the dense forms are screened once
     device = benches[0].clock.device
     check_steps(device, None if on_gpu else 700, log)

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,6 @@ CASES = [
     ("llama-8b", "lean", "float16"),
     ("llama-8b", "fast", "bfloat16"),
 ]
-ARCHITECTURES = (75, 80, 89, 90)
 
 
 def report(architectures: Sequence[int] = ARCHITECTURES) -> pd.DataFrame:
@@ -115,7 +114,7 @@ def compile_step(
     store.reserve(1)
     store.append(k, k, [1])
     store.step(k[:, :, 0].repeat(1, group, 1), 1.0, 1.0)
-    return {compiled.name: MachineCode.read(compiled) for compiled in card.compiled}
+    return {compiled.name: MachineCode(compiled) for compiled in card.compiled}
 
 
 @contextmanager
@@ -131,34 +130,22 @@ def mock_gpu(architecture: int, where: str = "cpu") -> Iterator[CompileOnly]:
         yield card
 
 
-@dataclass(frozen=True)
 class MachineCode:
     """One compiled kernel."""
 
-    name: str
-    warps: int
-    registers: int  # for each thread
-    spilled_bytes: int  # each thread's stack frame
-    shared_bytes: int
-    instructions: dict[int, str]  # SASS by address
+    def __init__(self, compiled: CompiledKernel) -> None:
+        self._cubin: bytes = compiled.asm["cubin"]
+        self.warps: int = compiled.metadata.num_warps
+        self.shared_bytes: int = compiled.metadata.shared
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", self._dump("-res-usage")))
+        self.registers = int(usage["REG"])  # for each thread
+        self.spilled_bytes = int(usage["STACK"])  # each thread's stack frame
 
-    @classmethod
-    def read(cls, compiled: CompiledKernel) -> "MachineCode":
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "kernel.cubin"
-            path.write_bytes(compiled.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path]
-            text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", text))
-        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", text)
-        return cls(
-            compiled.name,
-            compiled.metadata.num_warps,
-            int(usage["REG"]),
-            int(usage["STACK"]),
-            compiled.metadata.shared,
-            {int(address, 16): line for address, line in lines},
-        )
+    @cached_property
+    def instructions(self) -> dict[int, str]:
+        """SASS by address. Disassembling is slow, so it waits until they are asked for."""
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", self._dump("-sass"))
+        return {int(address, 16): line for address, line in lines}
 
     def loops(self) -> list[Counter[str]]:
         """Opcode counts of the page loop without the loop inside it, and of that inner loop."""
@@ -167,6 +154,14 @@ class MachineCode:
         outer = max(spans, key=len)
         inner = min((s for s in spans if "MUFU.EX2" in self._opcodes(set(s))), key=len)  # softmax
         return [self._opcodes(set(outer) - set(inner)), self._opcodes(set(inner))]
+
+    def _dump(self, option: str) -> str:
+        """What cuobjdump prints with that option."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernel.cubin"
+            path.write_bytes(self._cubin)
+            command = [triton.knobs.nvidia.cuobjdump.path, option, path]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     def _opcodes(self, addresses: set[int]) -> Counter[str]:
         lines = (line for address, line in self.instructions.items() if address in addresses)

@@ -30,13 +30,12 @@ def describe(backend: str) -> dict[str, str | int]:
         compiler = "numba"
         details = {"vector_path": host().path}
     versions = [f"ffd_lab {_about.VERSION}", f"python {platform.python_version()}"]
+    versions += [f"{name} {version(name)}" for name in ("torch", compiler)]
     return {
         "hardware": hardware,
         **details,
         "threads": torch.get_num_threads(),
-        "versions": "; ".join(
-            versions + [f"{name} {version(name)}" for name in ("torch", compiler)]
-        ),
+        "versions": "; ".join(versions),
         "date": datetime.now(UTC).date().isoformat(),
     }
 

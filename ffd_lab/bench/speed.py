@@ -71,7 +71,8 @@ def on_trace(
     if isinstance(presets, str) or not len(presets):
         raise ValueError(f"presets must be a list that is not empty, got {presets!r}")
     presets = [check_choice("preset", name, PRESETS) for name in presets]
-    error, rounds = check_number("error", error, 0, 1), check_integer("rounds", rounds, low=1)
+    error = check_number("error", error, 0, 1)
+    rounds = check_integer("rounds", rounds, low=1)
     layers = list(workloads.recorded(trace))
     dense_bytes = sum(4 * layer.k.size for layer in layers)
     check_memory("this benchmark", dense_bytes * (4 + len(presets)))
@@ -86,9 +87,8 @@ def on_trace(
     shared = {name: first[name] for name in first if name not in ("layer", "target_kept", "shape")}
     shared |= {"layers": len(layers), "read_ms": read_ms, "dense_ms": dense_ms, "dense_form": form}
     shared |= {"read_gb_per_s": dense_bytes / read_ms / 1e6, "rounds": rounds}
-    low, ms, high = np.quantile(times[: len(ours)], (0.1, 0.5, 0.9), axis=1)
-    table = pd.DataFrame(list(rows)).assign(ffd_ms=ms, ffd_ms_p10=low, ffd_ms_p90=high)
-    table = table.assign(over_read=read_ms / ms, over_dense=dense_ms / ms)
+    table = pd.DataFrame(list(rows)).assign(**_spread("ffd", times[: len(ours)]))
+    table = table.assign(over_read=read_ms / table.ffd_ms, over_dense=dense_ms / table.ffd_ms)
     return table.assign(**shared, **machine.describe("cpu"))
 
 
@@ -239,8 +239,9 @@ def _bytes_read(reads: Reads, value_bytes: int) -> int:
     return round(reads.scan + reads.kept + reads.tail + at_16_bits * (value_bytes / 2 - 1))
 
 
-def _spread(name: str, times: np.ndarray) -> dict[str, float]:
-    low, median, high = np.quantile(times, (0.1, 0.5, 0.9))
+def _spread(name: str, times: np.ndarray) -> dict[str, Any]:
+    """Columns for the median, and the 10th and 90th percentile, of times [..., rounds]."""
+    low, median, high = np.quantile(times, (0.1, 0.5, 0.9), axis=-1)
     return {f"{name}_ms": median, f"{name}_ms_p10": low, f"{name}_ms_p90": high}
 
 
@@ -263,7 +264,7 @@ def _at_error(
 
     if (least := error_at(workloads.LARGEST_DELTA)) > error:
         raise ValueError(f"{preset} cannot reach error={error:g}: its least is {least:.3g}")
-    found = workloads.least_delta(lambda delta: error_at(delta) <= error)
+    found = least_delta(lambda delta: error_at(delta) <= error)
     reads = total(result.reads for result in step(found))
     row = {"preset": preset, "delta": found, "error": error_at(found)}
     k, v = (x[:, :, :WARM_TOKENS] for x in (layers[0].k, layers[0].v))
