@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -21,11 +21,17 @@ KINDS = {name: PRESETS[name] for name in ("paper", "centered", "lean", "fast")}
 each_kind = pytest.mark.parametrize("config", KINDS.values(), ids=KINDS)
 
 
-@presets
-@pytest.mark.parametrize("bits", [2, 4])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_presets_bits_and_dtypes(kernel, config, bits, dtype):
-    config = Config(**vars(config) | {"bits": bits})
+# Each case compiles a kernel. These have every pair of a preset, a number of bits and a dtype.
+PRESETS_BITS_AND_DTYPES = [
+    (preset, 4 if (i + j) % 3 == 0 else 2, dtype)
+    for i, preset in enumerate(PRESETS)
+    for j, dtype in enumerate(["float16", "bfloat16", "float32"])
+]
+
+
+@pytest.mark.parametrize(("preset", "bits", "dtype"), PRESETS_BITS_AND_DTYPES)
+def test_presets_bits_and_dtypes(kernel, preset, bits, dtype):
+    config = replace(PRESETS[preset], bits=bits)
     result = check_agreement(kernel, *peaked(700, dtype=dtype, seed=1, offset=0.3), config)
     assert 0 < result.kept_fraction < 1
 
@@ -62,10 +68,12 @@ def test_group_sizes(kernel, group):
     check_agreement(kernel, *peaked(400, kv_heads=2, group=group, dim=32), Config.centered(3))
 
 
-@pytest.mark.parametrize("dim", [5, 32, 72, 80, 96, 128, 256])
-@each_kind
-def test_head_sizes(kernel, dim, config):
-    check_agreement(kernel, *peaked(390, dim=dim, dtype="float16"), config)
+# Other tests give every kind a D of 32, 64 and 128. Sizes of 72 and 80 are stored alike.
+@pytest.mark.parametrize(
+    ("dim", "kind"), [*product([5, 72, 256], KINDS), *product([80, 96], ["centered", "fast"])]
+)
+def test_head_sizes(kernel, dim, kind):
+    check_agreement(kernel, *peaked(390, dim=dim, dtype="float16"), KINDS[kind])
 
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 129, 256])
@@ -101,7 +109,7 @@ def test_all_zeros(backend, config):
 def test_channel_offsets_near_1000(kernel, config, bits):
     q, k, v = peaked(400, dim=128)
     k[..., ::3] += 1000
-    check_agreement(kernel, q, k, v, Config(**vars(config) | {"bits": bits}))
+    check_agreement(kernel, q, k, v, replace(config, bits=bits))
 
 
 def test_centered_shrugs_off_offsets(backend):
