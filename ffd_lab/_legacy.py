@@ -1,4 +1,4 @@
-"""All that earlier releases' files need. docs/formats.md says what changed in each version.
+"""All that earlier releases' files need. docs/reference.md says what each version changed.
 
 Nothing else in the package asks how old a file is.
 """

@@ -22,6 +22,11 @@ DEFAULT_DELTA = DefaultDelta(5)
 class Config:
     """How keys are stored and how blocks are chosen. `Config()` is the `paper` preset.
 
+    Symmetric levels have the center 0 and the step max|k| / 1.5. Centered ones have (max + min) / 2
+    and (max - min) / 4. Both are stored as float16, with the step rounded up. An int8 residual
+    counts in units of step / 254, and an fp8 one saturates at 448. `scan_channels` below 1 needs
+    `residual="whole"`. With symmetric levels, the scan is too noisy for compensation to help.
+
     Attributes:
         delta: Blocks within this many nats of the pseudo-max are kept. `math.inf` keeps all.
         bits: Width of the codes that the scan reads: 1, 2, 4 or 8.
@@ -165,6 +170,11 @@ class Config:
         It keeps the tokens that seem to hold more than exp(-delta) of a head's attention, and a
         sample of the others. With `sample=False`, or with any setting of compensation, it makes a
         hard cut instead, which fails on a head that is spread over more than exp(delta) tokens.
+
+        The scanned channels are those where q·step is largest in the last sealed page, summed in
+        squares over the group. One choice serves the whole step, so a kernel reads few streams. The
+        total weight is estimated from the tail, the last page, and the median of three pages spread
+        over the rest. The sink counts at exp(-3) in it, since it adds little to the output.
         """
         page_size = _check_power_of_two("page_size", changes.get("page_size", cls.page_size))
         choices: dict[str, Any] = {

@@ -47,6 +47,18 @@ def run(
     `config` is `centered` by default. `backend` is "cpu", "triton", or "auto" for Triton if there
     is a GPU. Pass `tokens=()` for the trace alone. Returns a row for each case, and writes the
     table to `output` after each.
+
+    Synthetic needles are spread over all channels, unlike real ones, so the errors of `fast` here
+    say nothing about real text. Its `delta` is adjusted to keep each share. A batch is copies of
+    one sequence. On a GPU, every contender is a replay of a CUDA graph.
+
+    Columns:
+        ffd_ms, dense_ms: Medians, with their spread in `_p10` and `_p90`.
+        kept, error: The share of sealed blocks, and the mean error against float64 attention.
+        bytes_read, gb_per_s, ceiling_gb_per_s: What FFD read, its rate, and that of merely reading.
+        first_call_s, build_s, append_us: The first call, which may compile; `from_arrays`; and a
+            one-token append, averaged over a page.
+        dense_form, dense_forms_ms: The baseline, and the time of every form that was tried.
     """
     cases = list_cases(tokens, kept, batch, shapes, trace)
     config = Config.centered() if config is None else check_config(config)

@@ -81,6 +81,14 @@ def generation(
         compile: Also time the compiled step: with FFD, with all blocks kept, and dense.
         gguf: The same model as a GGUF file, to time llama.cpp too, as it is and with 8-bit
             weights. It needs llama-cpp-python.
+
+    Rows:
+        stock, preallocated: `generate()` as it comes, and with a static cache.
+        ffd, compiled ffd: Under `enable`. Packing the cache is counted, and compiling is not.
+        compiled dense: The compiled step with torch's fastest dense attention.
+        compiled ffd, all kept: The compiled step at δ = ∞.
+        llama.cpp: On a CPU, in a bare loop, at the fastest of four settings of its attention and
+            cache. Make the file with its `convert_hf_to_gguf.py --outtype f16`.
     """
     from ffd_lab.hf import compiled, layout, models
     from ffd_lab.hf.text import text_ids

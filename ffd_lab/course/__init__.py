@@ -1,6 +1,10 @@
 """What the notebooks use: the puzzles with their checker, and the package's own source.
 
 All of it needs NumPy alone, but for the Triton puzzles and the chapters' exercises.
+
+checker.py finds a puzzle by its answer's name, judging.py runs the answer on the cases of
+puzzles.py, memory.py counts its loads, and diagnosis.py says what is wrong. Each case comes with
+the results of likely mistakes, so those are known by what they give and not by their source.
 """
 
 import ast

@@ -29,7 +29,12 @@ def grade(
     time_limit: float = 120,
     output: Path | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """A row for each subfolder or file of `folder`, but for `add` and `output`."""
+    """A row for each subfolder or file of `folder`, but for `add` and `output`.
+
+    `time_limit` is for each submission, and one statement or check may take a quarter of it. `%pip`
+    and `!` lines are skipped. Of several versions of an answer, the best counts. A file that is no
+    notebook gets 0, with the cause in `problem`.
+    """
     time_limit = check_number("--time-limit", time_limit, 1, 1e6)
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")

@@ -51,6 +51,9 @@ def build(folder: PathLike, live: bool = False) -> Iterator[Path]:
     """Write index.html and a page for each notebook. Only pages made this way are replaced.
 
     With `live`, also write the puzzles that run in the browser, and link to them.
+
+    The host must serve .mjs files as JavaScript. Markdown in `<span class="notebook-only">` is left
+    out, for words about what needs Python.
     """
     folder = Path(folder)
     sources = sorted(_files.bundled_folder("notebooks").glob("*.ipynb"))

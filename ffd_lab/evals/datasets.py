@@ -96,6 +96,10 @@ def longbench(
 
     A prompt loses its middle until it and its answer fit in `tokens`. `prompts` is LongBench's
     dataset2prompt.json, which scores need if they are to be set beside published ones.
+
+    Metrics and answer lengths are LongBench's, but for these points. The middle is cut after the
+    chat template is applied. Edit similarity is difflib's, as in its default install. Every class
+    whose name lies within the answer's is discounted. `samsum` forces no first token.
     """
     tasks = check_tasks(tasks, LONGBENCH_TASKS)
     tokens = check_integer("tokens", tokens, low=1)

@@ -1,13 +1,16 @@
 """A text in any script as filler: cut into pieces, between which facts can be planted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import regex
 
 from ffd_lab.evals.samples import UNSPACED
+from ffd_lab.hf.text import plain_ids
 
+_SLACK = 0.05  # of a sample's tokens, by which it may be short, or its needle out of place
+_LEAST_SLACK = 32  # tokens
 _SENTENCE = r" ?(?:\S*[^\s.!?] ){0,59}\S+"  # or 60 words, where no sentence ends
 _CLOSING = r"\p{Close_Punctuation}\p{Final_Punctuation}"
 # Other scripts end a sentence with signs of their own, or like Thai with a space.
@@ -68,3 +71,37 @@ def plant(filler: Sequence[str], facts: Sequence[str], depths: Sequence[float]) 
 def prose(filler: Sequence[str], facts: Sequence[str], depths: Sequence[float]) -> str:
     """One line of a `Filler`'s pieces, with each fact between spaces at its depth."""
     return " ".join("".join(plant(filler, [f" {x} " for x in facts], depths)).split())
+
+
+def fill(prompt: Callable[[int], list[int]], room: int, what: str) -> int:
+    """The most units of filler with which the prompt stays within `room` tokens."""
+    if (least := len(prompt(0))) > room:
+        raise ValueError(f"tokens is {least - room:,} too few for {what} and its answer")
+    low, high = 0, None  # `low` units of filler fit, and `high` do not
+    while high is None or high - low > max(1, low // 500):
+        if low > 16 * room:  # these units add no tokens, so the search might never end
+            break
+        units = 2 * low + 1 if high is None else (low + high) // 2
+        if len(prompt(units)) <= room:
+            low = units
+        else:
+            high = units
+    return low
+
+
+def too_short(ids: list[int], room: int) -> str | None:
+    """How a prompt falls short of its `room`, in words, if it does."""
+    if room - len(ids) <= max(_SLACK * room, _LEAST_SLACK):
+        return None
+    return f"has only {len(ids):,} of {room:,} tokens, since no further piece of its filler fits"
+
+
+def misplaced(tokenizer: Any, around: Sequence[str], depth: float) -> str | None:
+    """How the filler before and after a needle misses its `depth`, in words, if it does."""
+    if not around:
+        return None
+    before, after = (len(plain_ids(tokenizer, text)) for text in around)
+    total = before + after
+    if abs(before - depth * total) <= max(_SLACK * total, _LEAST_SLACK):
+        return None
+    return f"has its needle at a depth of {before / total:.2f}, and not {depth:g}"

@@ -55,6 +55,13 @@ def run(
 ) -> pd.DataFrame:
     """A row for each sample under "dense" and under each of `settings`, with greedy decoding.
 
+    A stored file is checked by the model's name, dtype and weights, and by running it on 13 fixed
+    tokens. A rule of yours whose code has changed runs again on all stored samples. These checks
+    allow for rounding, so can miss a small change, above all in bfloat16. Several runs may share a
+    file, and one is refused as soon as it would contradict another.
+
+    Following a text holds two rows of probabilities a step: 2 GB for 2,000 steps of 128K words.
+
     Args:
         model: A loaded model, or a function that loads it. On a cluster, each worker calls that.
         settings: A list of rules, as `sweep` takes it. Or a dictionary of them by name, each at

@@ -46,7 +46,7 @@ class Sample:
 def fidelity(
     tokenizer: Any, text: Text, *, tokens: int = 6144, steps: int = 256, name: str = "text"
 ) -> list[Sample]:
-    """Follow a text for `steps` decode steps after `tokens` of it."""
+    """Follow a text for `steps` decode steps after `tokens` of it. Each text needs its `name`."""
     needed = check_integer("tokens", tokens, low=2) + check_integer("steps", steps, low=1)
     ids = text_ids(tokenizer, text)
     if len(ids) < needed:

@@ -22,6 +22,9 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     the same samples. For a text it is that of the loss in nats, over the same tokens. `kl` and
     `score` have their own intervals, over what `resampled` says. `token_perplexity` is exp of the
     mean loss over all `steps`, and means the same in `sweeps.summary`.
+
+    Intervals are Student's t, which treats a text's tokens as independent. If all n scores tie with
+    dense, up to 1 - 0.05^(1/n) of further samples could differ, and the interval shows that.
     """
     if not isinstance(table, pd.DataFrame) or not {"task", "sample", "setting"} <= set(table):
         raise ValueError("table must hold at least one result of evals.run")

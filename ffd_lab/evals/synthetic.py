@@ -19,7 +19,7 @@ from ffd_lab._checks import check_integer, check_integers, check_number, warn
 from ffd_lab._files import PathLike, read_json_lines
 from ffd_lab.evals import datasets
 from ffd_lab.evals.datasets import Corpus
-from ffd_lab.evals.filler import Filler, plant, prose
+from ffd_lab.evals.filler import Filler, fill, misplaced, plant, prose, too_short
 from ffd_lab.evals.samples import Sample, check_tasks
 from ffd_lab.hf.text import has_template, plain_ids, question_ids, template_marks, text_ids
 
@@ -69,8 +69,6 @@ _NOISE = "The tide comes in. The tide goes out. The wind is cold. The day is lon
 HAYSTACK_TASKS = ("single", "multikey", "multivalue", "multiquery", "majority")
 _QUESTION_TOKENS = 96  # at least, for a haystack's question and its answer
 _VOTES = {"winner": 6, "each other": 2}
-_SLACK = 0.05  # of a sample's tokens, by which it may be short, or its needle out of place
-_LEAST_SLACK = 32  # tokens
 _COLOURS = ("red", "green", "blue", "yellow", "black", "white", "purple", "orange")
 
 
@@ -89,6 +87,10 @@ def ruler(
     """Samples whose prompt and answer fill `tokens`. The default tasks need no download.
 
     `essays`, and `squad` and `hotpotqa` for qa_1 and qa_2, are files or "hub".
+
+    Their structure, answer lengths and scoring are RULER's, and their words and draws are ours. The
+    answer's start is given, and any reasoning is turned off. The default essay is the bundled
+    newsletter, repeated.
     """
     tasks = check_tasks(tasks, RULER_TASKS)
     samples = check_integer("samples", samples, low=1)
@@ -197,6 +199,9 @@ def haystack(
 
     The tasks are "single" (a fact worded like no other), "multikey" (one of many alike),
     "multivalue" and "multiquery" (two facts each), and "majority" (ten, from all over the text).
+
+    All facts are planted at once, so other tasks or more samples need a prefill and a results file
+    of their own. An interval over the questions says nothing of how another text would do.
     """
     tasks = check_tasks(tasks, HAYSTACK_TASKS)
     samples = check_integer("samples", samples, low=1)
@@ -234,8 +239,8 @@ def haystack(
             "fewer samples or tasks"
         )
     for pieces in Filler(tokenizer, text):
-        units = _fill(partial(prompt, pieces), room, f"{len(facts)} facts")
-        if not (fault := _too_short(prompt(pieces, units), room)):
+        units = fill(partial(prompt, pieces), room, f"{len(facts)} facts")
+        if not (fault := too_short(prompt(pieces, units), room)):
             break
     else:
         warn(f"the haystack {fault}")
@@ -282,30 +287,14 @@ def _sample(
         return question_ids(tokenizer, problem.question, problem.answer_start, chat)
 
     for draw in draws:
-        units = _fill(partial(prompt, draw), room, task)
+        units = fill(partial(prompt, draw), room, task)
         ids = prompt(draw, units)
         problem = draw(Random(name), units)
-        if not (fault := _too_short(ids, room) or _misplaced(tokenizer, problem.around, depth)):
+        if not (fault := too_short(ids, room) or misplaced(tokenizer, problem.around, depth)):
             break
     else:
         warn(f"a sample of {task} {fault}")
     return _question(task, index, ids, problem.references, answer_tokens)
-
-
-def _too_short(ids: list[int], room: int) -> str | None:
-    if room - len(ids) <= max(_SLACK * room, _LEAST_SLACK):
-        return None
-    return f"has only {len(ids):,} of {room:,} tokens, since no further piece of its filler fits"
-
-
-def _misplaced(tokenizer: Any, around: Sequence[str], depth: float) -> str | None:
-    if not around:
-        return None
-    before, after = (len(plain_ids(tokenizer, text)) for text in around)
-    total = before + after
-    if abs(before - depth * total) <= max(_SLACK * total, _LEAST_SLACK):
-        return None
-    return f"has its needle at a depth of {before / total:.2f}, and not {depth:g}"
 
 
 def _question(
@@ -466,22 +455,6 @@ def _haystack_problem(task: str, rng: Random, nouns: Iterator[str]) -> tuple[lis
 
 def _secret(key: str, value: str, noun: str = "number") -> str:
     return f"A secret {noun} for {key} is {value}."
-
-
-def _fill(prompt: Callable[[int], list[int]], room: int, what: str) -> int:
-    """The most units of filler with which the prompt stays within `room` tokens."""
-    if (least := len(prompt(0))) > room:
-        raise ValueError(f"tokens is {least - room:,} too few for {what} and its answer")
-    low, high = 0, None  # `low` units of filler fit, and `high` do not
-    while high is None or high - low > max(1, low // 500):
-        if low > 16 * room:  # these units add no tokens, so the search might never end
-            break
-        units = 2 * low + 1 if high is None else (low + high) // 2
-        if len(prompt(units)) <= room:
-            low = units
-        else:
-            high = units
-    return low
 
 
 def _after_example(

@@ -118,7 +118,7 @@ def tasks_table() -> pd.DataFrame:
         change = 100 * point.filter(like="score_difference")  # then its low and its high
         row = {"rule": rule, "traffic": f"{point.traffic:.3f}"}
         row |= {name: f"{100 * score:.1f}" for name, score in scores.items()}
-        words = "{:+.1f} ({:+.1f} to {:+.1f})".format(*change)
+        words = "{:+.1f} ({:+.1f} to {:+.1f})".format(*change).replace("-", "−")
         rows.append(row | {"against dense": "" if rule == "dense" else words})
     return pd.DataFrame(rows)
 

@@ -42,6 +42,15 @@ def enable(
 ) -> "Run":
     """Make a causal Hugging Face model decode with FFD, until the `with` block or `disable()`.
 
+    A layer's dense cache is dropped when it is packed, at its first step. Padding is left out, so
+    each row gives what it gives alone. A packed cache can be copied, and used again under any δ. A
+    later turn is read densely, against keys restored from it. A last chunk of one token counts as a
+    step, and so does each draft token of a call with `logits_to_keep`. Masks must be causal,
+    attention weights are not returned, and no gradient flows through a step.
+
+    A hook on the model's layers also sees the five tokens on which the model is examined, once.
+    Adapters that act outside the layers, such as prompt tuning, work only here.
+
     Args:
         model: It may be wrapped by PEFT or `torch.compile`.
         config: A `Config` or a calibration, which run in the kernels. Or any other rule that
@@ -51,6 +60,8 @@ def enable(
             a dictionary that gives some layers a number or an array [Hq].
         backend: As for `KVCache`.
         compile: Whether decode steps go through `torch.compile`, which needs a C++ compiler.
+            Another batch size, dtype or hook compiles again. Models with a recurrent state, shared
+            keys, chunked attention, dynamic RoPE or LongRoPE are refused.
     """
     inner = models.unwrapped(model)
     method = methods.get(config)
@@ -110,7 +121,15 @@ class Run:
             warn_if_unread(np.fmax.reduce([x.most_skipped for x in self._steps], initial=0))
 
     def cuda_graph(self, cache: Cache, tokens: int) -> compiled.GraphStep:
-        """The model's whole decode step as a CUDA graph, with room for `tokens` more steps."""
+        """The model's whole decode step as a CUDA graph, with room for `tokens` more steps.
+
+        One ordinary step must have packed every layer of `cache`. The run does not count the
+        graph's steps. It is tested by replaying without a GPU, and has not run on one.
+
+            first = model.generate(**inputs, max_new_tokens=2, return_dict_in_generate=True)
+            step = run.cuda_graph(first.get("cache") or first.past_key_values, tokens=200)
+            token = step(first.sequences[:, -1:]).argmax(dim=-1, keepdim=True)
+        """
         self._has_graph = True
         return compiled.GraphStep(self._model, cache, check_integer("tokens", tokens, low=1))
 

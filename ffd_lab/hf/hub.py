@@ -8,7 +8,7 @@ from huggingface_hub import constants, get_session
 
 
 @contextmanager
-def downloading(what: str, advice: str) -> Iterator[dict[str, bool]]:
+def downloading(what: str, advice: str) -> Iterator[dict[str, Any]]:
     """Gives the options for a download, and turns its failure into a `ValueError` about `what`.
 
     If the hub does not answer, only files that were downloaded before are used.

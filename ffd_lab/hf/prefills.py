@@ -1,4 +1,4 @@
-"""A text's keys and values in a file, so that a model reads it only once. See docs/formats.md."""
+"""A text's keys and values in a file, so that a model reads it only once."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -35,6 +35,7 @@ def cache_of(
     """The model's cache after the first `count` of `ids`, or as many as the file at `path` holds.
 
     If there is no such file, the model reads all of `ids` and writes it. It is never changed.
+    An edited model is noticed by its first 128 tokens, which in 16 bits show only large changes.
     """
     count = len(ids) if count is None else count
     path = Path(path)

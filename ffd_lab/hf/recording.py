@@ -43,16 +43,19 @@ def capture(
 ) -> traces.Trace:
     """Run a causal model over a text, and record q, k and v as its attention receives them.
 
+    It reads 512 tokens at a time. With a new `prefill`, a recurrent state, or RoPE that changes
+    with the length, it reads all at once, which takes more memory.
+
     Args:
         model: A name on the hub, a folder, or a loaded model (then pass its `tokenizer`).
-        text: A string, or token ids.
+        text: A string, a conversation's turns, or token ids.
         revision: The branch or commit of a model that is given by name.
         layers: Layer numbers. By default all that attend to the whole text.
         steps: How many of the last tokens are decode steps, or the steps' token positions.
         spread: Spread that many steps evenly over the last page (128 tokens), so that FFD's tail
             has its usual length on average. Use it to compare rules.
         lengths: Take that many steps at each of these lengths, and not only at the end.
-        chat: Make the text a user's turn in the model's chat template, and begin the answer.
+        chat: Make a string a user's turn in the model's chat template, and begin the answer.
         generate: Tokens to add to the text by greedy decoding. They count as its last tokens.
         max_tokens: Cut the text to this many tokens first.
         dtype: How the trace stores numbers: "float16", "bfloat16" or "float32".

@@ -20,6 +20,21 @@ class KVCache:
 
     The first `append` fixes B, Hkv, D, the dtype and the device. float64 is stored as float32.
     `backend` is "reference", "cpu", "triton", or "auto": Triton for CUDA tensors, else the CPU.
+
+    Queries and keys must lie within ±32,000, since page statistics are float16, and values within
+    ±2⁹⁶. D is stored padded to a multiple of 16, or of 32 for 1-bit codes. Caches and results can
+    be pickled. Several threads may decode from one cache, but not while another appends.
+
+    Both kernels take 1, 2 or 4 bits. The CPU's takes pages of 16 to 1,024 tokens. Triton's takes
+    pages of 16 to 256, D up to 256, and 2³¹ tokens. A kernel that is asked for by name refuses a
+    setting that it lacks, and "auto" then warns and uses the reference.
+
+    The back ends keep the same blocks, but for those within 1e-4 + 2e-6·R nats of the threshold,
+    where R = scale · Σ|q|·max|k|. With the same blocks, outputs agree to rounding.
+
+    On a GPU, `append` and `decode` can be captured as one CUDA graph, which serves as the text
+    grows. Call `reserve` first, and each of them once outside the graph. A replay that runs out of
+    room or appends NaN gives NaN from then on, and `lengths` raises with the cause.
     """
 
     _may_warn = True  # of a step that leaves most of a head's weight unread

@@ -1,4 +1,8 @@
-"""Selection rules behind one interface: FFD, its peers, oracles, and yours. See docs/methods.md."""
+"""Selection rules behind one interface: FFD, its peers, oracles, and yours. See docs/rules.md.
+
+Read base.py, and then peers.py for examples. Hooks that begin with `_` are how the package asks a
+rule about itself: outside this folder, nothing tests what class a rule has.
+"""
 
 from ffd_lab import _legacy
 from ffd_lab.methods.base import Attended, Method, Scan

@@ -1,4 +1,4 @@
-"""A config with its own δ for each layer and query head, and its file. See docs/formats.md."""
+"""A config with its own δ for each layer and query head, and its file."""
 
 import json
 import os

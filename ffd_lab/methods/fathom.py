@@ -21,6 +21,10 @@ class Fathom(Indexed):
 
     Each `group_size` tokens have one scale for each channel. With `smooth`, each channel's mean is
     first taken from the keys. With `rotate`, they are also turned onto their principal axes.
+
+    Checked against vivekkalyanarangan30/fathom, which takes its statistics from a calibration text
+    and can plan a depth for each layer. Ours come from the prompt, and `smooth` is our addition. It
+    is charged the bits, their channels' scales, and each channel's mean and variance.
     """
 
     budget: float = 0.1

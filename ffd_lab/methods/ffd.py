@@ -39,6 +39,22 @@ class FFD(Method):
     They are `quantize`, `scan_bits`, `threshold` and `choose`. All else is done and counted as
     `config` says, where a setting that has the name of one of its fields, such as `delta` or
     `block_size`, takes that field's place.
+
+    By default `config` is `centered`. Without `scan_bits` a quantizer is charged for `bits`, and
+    may have no more levels than those hold. The pages that the config's pseudo-max refines are
+    charged whether or not you use it. This rule rounds each token to 4 bits:
+
+        @dataclass
+        class ByToken(FFD):
+            delta: float = 5.0
+
+            def quantize(self, k):
+                low = k.min(axis=2, keepdims=True)
+                step = np.ptp(k, axis=2, keepdims=True) / 15
+                return low + step * np.rint((k - low) / step)
+
+            def scan_bits(self, head_dim):
+                return 4 + 2 * 16 / head_dim  # a code, and each token's low and step
     """
 
     config: Config = Config.centered()
@@ -86,6 +102,15 @@ class FFD(Method):
         pays for their positions, for any weights of a sample, and for their keys in full. It has
         no scores for the skipped tokens, so does without compensation. If FFD's scan has run at
         this step too, that is still paid.
+
+        With `stateful = True`, this scans at every fourth step:
+
+            def scan(self, head):
+                place = head.layer, head.index
+                if place in head.state and len(head.k) % 4:
+                    return self.reuse(head, head.state[place])
+                head.state[place] = super().scan(head)
+                return head.state[place]
         """
         always = self._ends_of_text(head, scan.block_size)
         earlier = getattr(scan.notes, "original", None) and scan.notes.scan
@@ -99,7 +124,12 @@ class FFD(Method):
         return Scan(scores, nbytes, scan.block_size, scan.pseudo_max, notes)
 
     def scan(self, head: Head) -> Scan:
-        """Its bytes are all that a step reads whatever it keeps, so include the tail's."""
+        """Its bytes are all that a step reads whatever it keeps, so include the tail's.
+
+        If you change it, further bytes are added, and FFD's scores for fewer bytes are refused.
+        With other scores and other bytes, kept keys pay for their codes and their pages' scales
+        too.
+        """
         size = self._config.block_size
         scores, judged_by = self._scan_pages(head)
         tail = head.q @ head.k[scores.shape[1] :].T

@@ -44,6 +44,9 @@ class GrowingArray:
 class Head:
     """One KV head at one decode step, in read-only float64.
 
+    A `state` starts empty at the first decode step. In a model it lies in the cache, so each row
+    and beam has its own, and drafts are refused. A sweep then holds the whole trace in memory.
+
     Attributes:
         q: The group's queries [G, D], already scaled, so that `q @ k.T` is in nats.
         k, v: Keys and values [T, D], the step's own token last.

@@ -1,4 +1,4 @@
-"""Published rules that fit an index to the prompt. docs/methods.md gives their sources."""
+"""Published rules that fit an index to the prompt."""
 
 import math
 from dataclasses import dataclass, field
@@ -90,6 +90,10 @@ class DoubleSparsity(Indexed):
 
     Those are where |q|·|k| is largest on average, or |k| alone without `queries`. With `smooth`,
     each channel's mean is first taken from the keys.
+
+    Checked against andy-yang-1/DoubleSparse, which picks channels by the mean |q·k| of each query
+    head, rounds q and has dense layers. `smooth` and the kept ends are our additions. It is charged
+    the copy, with a scale and a zero for each token.
     """
 
     budget: float = 0.1
@@ -138,6 +142,10 @@ class PQCache(Indexed):
 
     The first `sink_tokens` are kept, and the newest for `recent` of the budget, or at least
     `recent_tokens`.
+
+    Checked against HugoZHL/PQCache. Our k-means takes 10 rounds on at most 64 keys a centroid, from
+    the first 80% or more of the text. The sink counts in the budget. It is charged the codes and
+    the codebook. Its cache of fetched tokens saves no reads, so is left out.
     """
 
     budget: float = 0.1
@@ -212,6 +220,10 @@ class RaBitQCache(Indexed):
 
     The ends are the first `sink_tokens`, and the newest that do not yet fill a `page_size`. The
     mass is that of the tokens between. With `queries`, their mean's part of each score is stored.
+
+    Checked against Sakuraaa0/RaBitQCache, whose mean query is each head's over the prompt. Ours is
+    the group's. The token that crosses p is kept. It is charged the signs, and one or two numbers
+    for each token.
     """
 
     p: float = 0.95
@@ -269,6 +281,10 @@ class VAttention(PQCache):
 
     A first sample of `base_rate` tells how many it takes for softmax's denominator to be within
     `epsilon` of the truth, but for a chance of `risk`.
+
+    Checked against skylight-org/sparse-attention-hub, which takes the spread from all tokens where
+    we take it from those not chosen. The first sample is part of the final one, no token is drawn
+    twice, and a group shares one sample.
     """
 
     recent: float = 0.0

@@ -48,6 +48,11 @@ class OpenAttention(Indexed):
     It spends that on its best tokens, by `bits`-bit codes of the keys along a share of the axes
     (`rank`). Their mean key and value stand for the others. The axes are those that `queries` use
     most, or else those along which the keys vary most.
+
+    Checked against hyunwoo137/OpenAttention, whose reported reads leave out the scan of the codes.
+    Here that counts, at 6% of the dense bytes, as do the axes and the clusters. The original has
+    clusters for each query head, mixes the question into its axes, and takes about 16 tokens out of
+    a cluster before it estimates the error. We take out only the sink, and center the keys.
     """
 
     budget: float = 0.1

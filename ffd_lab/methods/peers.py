@@ -1,4 +1,4 @@
-"""Published rules, and oracles. docs/methods.md gives each one's source, and how ours differs.
+"""Published rules, and oracles. Each names the code that it was checked against.
 
 Those that fit an index to the prompt are in indexed.py.
 """
@@ -28,7 +28,11 @@ from ffd_lab.reference.reads import Reads
 
 @dataclass(frozen=True)
 class StreamingLLM(Ranked):
-    """The first `sink_tokens` and the newest tokens, `budget` of all in total."""
+    """The first `sink_tokens` and the newest tokens, `budget` of all in total.
+
+    Checked against mit-han-lab/streaming-llm, which numbers the kept keys anew. Ours keep their
+    positions. Its scan reads nothing.
+    """
 
     budget: float = 0.1
     sink_tokens: int = 4
@@ -54,7 +58,12 @@ class StreamingLLM(Ranked):
 
 @dataclass(frozen=True)
 class H2O(Method):
-    """The newest tokens, for `recent` of the budget, and those with the most attention so far."""
+    """The newest tokens, for `recent` of the budget, and those with the most attention so far.
+
+    Checked against FMInference/H2O. Attention is summed over a group, and each kept token is
+    charged a running sum. On a trace each step is the first after a dense prefill, so nothing has
+    been evicted before. In a model eviction is final, but a later turn's prefill sees all tokens.
+    """
 
     budget: float = 0.1
     recent: float = 0.5
@@ -94,6 +103,10 @@ class Quest(Ranked):
 
     The newest block is always kept, and so are the first `sink_tokens` and the newest
     `recent_tokens`. With `shared`, the group has one budget in place of one for each head.
+
+    Checked against mit-han-lab/Quest. It is charged each block's minima and maxima. The original
+    leaves two layers dense; here all rules get the same layers. All heads of a group attend the
+    union of their choices, which costs no more bytes.
     """
 
     budget: float = 0.1
@@ -141,7 +154,10 @@ class Quest(Ranked):
 
 @dataclass(frozen=True)
 class QuestEnds(Quest):
-    """Quest in its best form: both ends of the text kept, and one budget for the group."""
+    """Quest in its best form: both ends of the text kept, and one budget for the group.
+
+    Those are the first 16 and the last 128 tokens. For its source, see `Quest`.
+    """
 
     sink_tokens: int = 16
     recent_tokens: int = 128
@@ -162,6 +178,10 @@ class SparQ(Ranked):
 
     With `mean_value`, the estimated weight of the rest goes to the mean of all values. By default
     it does so only without GQA.
+
+    Checked against graphcore-research/llm-inference-research, which sums a group's scores where we
+    sum its estimated weights. The step's own token counts in the budget. It is charged those
+    channels of all keys and the mean value, and stores its keys twice.
     """
 
     budget: float = 0.1
@@ -234,6 +254,11 @@ class Twilight(Ranked):
     With candidates=1 there is no Quest stage, and its bytes are saved. With `smooth`, each
     channel's mean is taken from the keys before they are rounded. The first `dense_layers` skip
     nothing.
+
+    Checked against tsinghua-ideal/Twilight, which ships as `twilight:0.85,dense_layers=2`. Keys are
+    rounded by token, one of its two choices. Its offset is the minimum, and ours the mean, which
+    leaves less noise. It is charged Quest's bounds, and the candidates' keys with a scale and a
+    zero each. A group attends the union.
     """
 
     p: float = 0.95
@@ -299,7 +324,10 @@ def _rounded_by_token(k: np.ndarray, v: np.ndarray, bits: int, offsets: tuple) -
 
 @dataclass(frozen=True)
 class BLASST(Ranked):
-    """Reads all keys in order, and the values of blocks within `delta` = -ln λ of the best yet."""
+    """Reads all keys in order, and the values of blocks within `delta` = -ln λ of the best yet.
+
+    Checked against NVIDIA/Model-Optimizer. Ours has no splits, and does not scale λ by the length.
+    """
 
     delta: float = 5.0
     block_size: int = 128
@@ -334,6 +362,9 @@ class KIVI(Method):
 
     Each `group_size` numbers share a scale and a zero. The newest `window` values stay in 16 bits,
     as do the keys that do not yet fill a window, and the first `sink_tokens` of both.
+
+    Checked against jy-yuan/KIVI, whose kernels have 2, 4 and 8 bits. `sink_tokens` is our addition,
+    and helps it a good deal.
     """
 
     bits: int = 2
@@ -443,6 +474,10 @@ class TidalDecode(Ranked):
 
     Layer `again` does so once more, and those before `first` are dense. With `shared`, a group has
     one budget in place of one for each head.
+
+    Checked against DerrickYLJ/TidalDecode. If a trace lacks a layer that chooses, the next one that
+    it has does so. `shared` and the kept ends are our additions. Other layers are charged the kept
+    tokens' positions.
     """
 
     budget: float = 0.1

@@ -115,6 +115,12 @@ def combine(
     Its name shows the parts that changed, as "pqcache+top-delta+kv8+sample" does, and `get` takes
     that name. Unless `scan` gives its knob a value, a sweep runs it over the usual range.
 
+    A rule that already has a top-k or a top-p keeps its own form of it. With top-p and top-δ, a
+    scan other than FFD's or an oracle's also keeps the first 4 and the newest 64 tokens. Here top-δ
+    sums the total weight over the whole scan. With 8 bits, each page that has a kept key costs its
+    center and step. With no threshold, a sample is at most about as large as what was kept. A sweep
+    can turn the parts too, as in `kv_bits=[16, 8]`.
+
     Args:
         scan: Any rule. Under another selection its fixed sink and recent tokens are still kept, but
             a window that grew with its budget is not.

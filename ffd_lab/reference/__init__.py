@@ -2,6 +2,19 @@
 
 The functions of single steps work on one KV head and accept any leading axes. They check nothing.
 `explain`, `dense_attention` and `flash_decode` take whole batches and check their input.
+
+The paper's words, and ours:
+    thumbnail, K_quant: codes, or the coarse keys that they stand for
+    K_res: residual
+    symmetric mid-rise quantization with scale s: `quantizer="symmetric"`, with its step
+    content-aware scanning, fine-grained refinement: scan, refine
+    selector, computer: select, attend
+    pseudo-max over S_global and S_local: `pseudo_max="scan"`, of the first and the last page
+And as columns of a sweep:
+    keep ratio: `kept`, or `own_kept` for one query head. Sparsity is 1 - `kept`.
+    recall: `mass` in its Figure 6, and `output_cosine` in its section 5.1
+    salient hit rate, which it does not define: `recall` is nearest
+    the gap, LSE error, Spearman correlation: `max_gap`, `lse_error`, `rank_correlation_16`
 """
 
 from ffd_lab.reference.attention import attend, dense_attention, flash_decode, merge

@@ -49,8 +49,15 @@ def calibrate(
 
     If one δ for all heads has a lower KL there at the same traffic, the result is that one δ.
 
+    A backward pass over the last 128 tokens gives each head's sensitivity: the KL that an error in
+    its output causes. Its harm is that times its squared error. Each KV head tries δ from 0 to 30,
+    also with one query head 1.5 higher, and takes the least traffic + λ·harm. λ is set to just
+    reach the target. No head goes more than a nat below the one δ that would reach it, since it may
+    matter more in another text.
+
     Args:
         model: A name on the hub, a folder, or a loaded model (then pass its `tokenizer`).
+        text: A string, or a conversation's turns.
         config: The settings other than δ. By default `centered`.
         error, traffic: Give one: the mean output error to reach, or the traffic to stay within.
         held_out: The text to check on. By default the second half of `text`, read on its own.

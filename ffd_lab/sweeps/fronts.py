@@ -53,6 +53,10 @@ def traffic_at(
     the "rule" fell short or the "grid" did. `attrs["bounds"]` has the cells that are only what the
     grid's last point reached. A warning names those that a wider grid may change.
 
+    A rule falls short if it keeps 99% already, or its knob is at the end of its usual range. An
+    interval is Student's, from the jackknife on the logarithm, and is empty if the level cannot be
+    reached without one of the texts. It warns if another tail would change the winner.
+
     Args:
         table: From a sweep or an evaluation.
         error: The figure to hold equal, such as "error", "kl" or "score".

@@ -40,7 +40,11 @@ def sweep(
     progress: bool = True,
     **settings: Any,
 ) -> pd.DataFrame:
-    """A row for each trace, layer and point of the grid. docs/sweeps.md explains the columns.
+    """A row for each trace, layer and point of the grid.
+
+    It holds one layer at a time, and about 1.5 KB a row. When it resumes, a rule of yours is
+    measured again: on one stored layer if its code looks the same, and else on all. A rule with
+    unseeded randomness is judged by its code alone.
 
     Args:
         traces: A trace or its path, a list of them, or a dictionary of them by name.
@@ -54,6 +58,24 @@ def sweep(
         client: A Dask client, to run on its cluster.
         **settings: Values to try, such as `delta=[3, 5, 7]` or `bits=[1, 2]`. Each list applies to
             the methods that have that setting.
+
+    Columns, beside one for each setting and those that say where a row came from:
+        kept, traffic: The shares of all tokens attended and of all bytes read.
+        error, error_p95, error_max: The mean, 95th percentile and worst of the row's `samples`.
+        line_traffic: For a preset, the traffic if memory is read in whole lines of 64 bytes.
+        cache_share: What the rule stores, with any index, as a share of a dense 16-bit cache.
+        own_kept: What a query head chose for itself, before the union over its group.
+        tail_traffic, usual_tail_traffic: What FFD's tail took, and would take at half a page.
+        mass, mass_estimate: Dense attention's weight on the kept tokens, and the rule's estimate.
+        recall: Of the blocks of 16 whose best token is within 5 nats of the true maximum, the share
+            where that token was kept.
+        output_cosine, lse_error: The output's angle to dense attention's, and the distance of their
+            log-sum-exps in nats.
+        rank_correlation, rank_correlation_16: Spearman's, of the scan's block scores with exact
+            ones. Compare rules by the second, which takes blocks of 16.
+        max_gap: The true maximum less the pseudo-max.
+        context_length: With by="step", the tokens that it saw, the same for steps within a page.
+        failure: Why this point has no figures. The others go on.
     """
     check_workers(jobs, client)
     inputs = sources(traces, layers, heads, steps)

@@ -44,12 +44,21 @@ _NUMBERS = {  # by decimal mark
 
 
 def write(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table, whole or not at all. An index of integers with no name is left out."""
+    """Write a table, whole or not at all. An index of integers with no name is left out.
+
+    Column names come back as text, as do the numbers of a column that also holds text. What could
+    not be read back is refused: a header of several rows, or repeated or empty names.
+    """
     write_text(path, to_text(table))
 
 
 def read(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
-    """Read a table that `write` wrote, even if a spreadsheet has saved it again."""
+    """Read a table that `write` wrote, even if a spreadsheet has saved it again.
+
+    It may have semicolons or tabs, decimal commas, thousands separators, percentages, title rows
+    and empty rows. An error value such as #DIV/0! is refused, and so is `1,234` if nothing settles
+    whether it has decimals.
+    """
     return _parsed(read_exactly(path, encoding), path)
 
 

@@ -1,4 +1,4 @@
-"""The trace file: safetensors, with one JSON entry in its metadata. See docs/traces.md."""
+"""The trace file: safetensors, with one JSON entry in its metadata. See docs/reference.md."""
 
 import json
 import math

@@ -34,6 +34,8 @@ def synthetic(
 ) -> Trace:
     """A one-layer trace with a sink, a recent window, and needles scattered at random.
 
+    Its needles stand far clearer than real ones, so use it for speed and not for accuracy.
+
     Args:
         kept: The share of blocks to put within reach of `config` (by default `centered`) at
             δ = 5. The blocks that it always keeps count too, and set a floor at short lengths.

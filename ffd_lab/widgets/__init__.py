@@ -1,4 +1,4 @@
-"""Live explorers for Jupyter. Make one the last line of a cell. See docs/explorers.md."""
+"""Live explorers for Jupyter. Make one the last line of a cell. See docs/traces.md."""
 
 from ffd_lab.widgets.base import Explorer
 from ffd_lab.widgets.generation import explore_generation

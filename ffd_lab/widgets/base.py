@@ -90,6 +90,9 @@ class Explorer(ipywidgets.VBox):
         """Python that draws what is shown now, and writes it to `stem`.pdf.
 
         It looks for a trace that has no file in `stem`.safetensors, where `export` puts it.
+
+        A rule of your own is pickled into it, for the same version of Python. A sweep's script
+        measures its rules again, and holds as numbers only the points that it cannot measure.
         """
         source = (self._trace._code or script.trace_beside(stem)) if self._trace else None
         with self._lock:

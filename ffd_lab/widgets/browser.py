@@ -1,4 +1,8 @@
-"""What goes to a browser: the modules in js/, numbers packed for them, and whole saved pages."""
+"""What goes to a browser: the modules in js/, numbers packed for them, and whole saved pages.
+
+The modules need no build step. They are joined into one script, so their top-level names must
+differ, and they may import only as `import { name } from "./file.js"`.
+"""
 
 import json
 import re

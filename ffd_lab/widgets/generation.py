@@ -1,5 +1,6 @@
 """The explorer of dense and sparse generation, side by side."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,7 @@ def explore_generation(
         method: Anything that `methods.get` takes. In the explorer, type its name.
         tokens: How many to write.
     """
-    source = prompt if isinstance(prompt, str | list | tuple) else parts.trace_or_example(prompt)
+    source = prompt if isinstance(prompt, Sequence) else parts.trace_or_example(prompt)
     return GenerationExplorer(source, model, tokenizer, method, tokens)
 
 

@@ -63,6 +63,10 @@ def explore(
 ) -> "BlockExplorer":
     """Explore what a rule reads of a trace, by default the bundled one.
 
+    The maps use at most 16 steps, evenly spread. A rule with state is slow to open, since each
+    value of its knob is a pass through the trace. `table()` has a row for each mark in view, with
+    the knob's value from which it is read in `kept_from`.
+
     Args:
         zoom: The tokens to show, as (from, to).
         method: Any rule that `sweep` takes, in place of `preset`.
@@ -154,6 +158,9 @@ class BlockExplorer(Explorer):
 
         It holds the text, and all heads of `layers` at `steps`, by default all. A page of more
         than 25 MB is refused.
+
+        With blocks of under 8 tokens, scores have one decimal, and those far below the line only an
+        upper limit. What is read, the bytes and the errors are not rounded.
         """
         return super().save_html(path, layers=layers, steps=steps)
 
