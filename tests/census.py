@@ -211,7 +211,7 @@ def page(outcomes):
 `python tests/census.py docs/supported-models.md` writes this page. It builds each causal \
 architecture of transformers {transformers.__version__} with tiny random weights.
 It then compares `enable`, an evaluation and `capture` with the model's own attention. \
-[Which models work](models.md) explains the rules.
+[Which models work](models.md#which-models-work) explains the rules.
 
 ## Right ({len(right)})
 

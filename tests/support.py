@@ -68,7 +68,7 @@ def dense(q, k, v, scale=None):
 
 
 def check_agreement(backend, q, k, v, config, scale=None, cache=None):
-    """The promise of docs/backends.md. Returns the back end's result."""
+    """The promise of `KVCache`. Returns the back end's result."""
     cache = cache or backend.cache(k, v, config)
     result = ffd.decode(backend.put(q), cache, scale=scale)
     expected = reference.explain(q, k, v, config, scale=scale)

@@ -63,7 +63,7 @@ def test_the_doctor_says_what_works_and_what_is_missing(capsys, monkeypatch):
     report = python(
         "-c", WITHOUT + "from ffd_lab.cli import main; sys.exit(main(['doctor']))"
     ).stdout
-    assert re.search(r"^cpu +yes +numba", report, re.MULTILINE)
+    assert re.search(r"^cpu +yes +numba.*threads of (omp|tbb|workqueue)", report, re.MULTILINE)
     assert re.search(r"^triton +no +.*needs torch and triton", report, re.MULTILINE)
     monkeypatch.setattr(ffd.reference, "dense_attention", lambda *_: 9)
     monkeypatch.setitem(sys.modules, "triton", None)
@@ -77,15 +77,14 @@ def test_the_public_names_are_those_of_the_manual(name):
         module = getattr(ffd, name) if name else ffd
     except ImportError as error:
         pytest.skip(str(error))
-    manual = (ROOT / "docs/api.md").read_text("utf-8")
-    section = re.search(
-        rf"^## `{f'ffd.{name}'.rstrip('.')}`\n(.*?)(?=^## |\Z)", manual, re.M | re.S
-    )[1]
-    listed = re.findall(r"`(\w+)", "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
+    manual = (ROOT / "docs/reference.md").read_text("utf-8")
+    row = re.search(rf"^\| `{f'ffd.{name}'.rstrip('.')}` (.*)", manual, re.MULTILINE)[1]
+    listed = re.findall(r"`(\w+)`", row)
     assert sorted(listed) == sorted(module.__all__)
     assert all(hasattr(module, x) for x in listed)
 
 
 def test_the_manual_has_every_command():
-    manual = (ROOT / "docs/commands.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `([a-z-]+)", manual, re.MULTILINE)) == set(cli.COMMANDS)
+    section = (ROOT / "docs/reference.md").read_text("utf-8").split("## Commands")[1]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    assert set(re.findall(r"`([a-z-]+)`", "".join(cells))) == set(cli.COMMANDS)

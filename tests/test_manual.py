@@ -9,7 +9,7 @@ from support import ROOT
 
 import ffd_lab as ffd
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "figures/README.md"]
 
 
 def examples(page, fence):
