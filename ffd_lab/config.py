@@ -203,7 +203,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 def check_config(config: Any) -> Config:
     if not isinstance(config, Config):
-        raise ValueError(f"config must be a Config, such as Config.centered(), got {config!r}")
+        raise ValueError(f"config must be a Config, such as Config.fast(), got {config!r}")
     return config
 
 

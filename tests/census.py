@@ -213,7 +213,7 @@ architecture of transformers {transformers.__version__} with tiny random weights
 It then compares `enable`, an evaluation and `capture` with the model's own attention. \
 [Which models work](models.md#which-models-work) explains the rules.
 
-## Right ({len(right)})
+## Supported ({len(right)})
 
 {", ".join(right)}
 

@@ -11,7 +11,7 @@ import ffd_lab as ffd
 from ffd_lab import evals
 from ffd_lab.cli import main
 from ffd_lab.evals.samples import METRICS
-from ffd_lab.hf import text
+from ffd_lab.hf import models, text
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -253,13 +253,43 @@ def test_turns_that_cannot_be_read_are_named(model, tokenizer):
     strict = byte_tokenizer(template="{{ raise_exception('roles must alternate') }}")
     for own, turns, words in (
         (tokenizer, [TURNS[1], {"from": "gpt", "value": "Hi"}], "turn 2 of text must be"),
-        (tokenizer, [{"role": "user", "content": [{"text": "Hi"}]}], "turn 1 of text must be"),
+        (tokenizer, [{"role": "user", "content": [{"image": "a.png"}]}], "turn 1 of text must be"),
         (strict, TURNS, "template refuses these turns: roles must alternate"),
         (byte_tokenizer(template=None), TURNS, "no chat template"),
     ):
         with pytest.raises(ValueError, match=words):
             ffd.hf.capture(model, turns, tokenizer=own)
     assert text.text_ids(strict, "Hi") == text.text_ids(tokenizer, "Hi")
+
+
+def test_conversations_as_programs_save_them(tokenizer):
+    parts = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in TURNS]
+    for given in (parts, {"messages": TURNS}):
+        assert text.text_ids(tokenizer, given) == text.text_ids(tokenizer, TURNS)
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    assert tokenizer.decode(text.text_ids(tokenizer, [call])) == "<s><t>assistant:</s>"
+
+
+def test_likely_slips_give_a_warning(model, tokenizer):
+    for given, most, words in (
+        ([{"role": "User", "content": "Hello there"}], None, "turn 1 of text has the role 'User'"),
+        (TURNS, 50, r"cuts off the last \d+ tokens of the conversation"),
+        (__file__, None, "the name of a file"),
+    ):
+        with pytest.warns(UserWarning, match=words):
+            ffd.hf.capture(model, given, tokenizer=tokenizer, max_tokens=most, **QUIET)
+
+
+def test_the_folder_of_an_adapter_takes_its_tokenizer_from_the_base(tokenizer, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny("llama", vocab_size=259).save_pretrained(base := tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    lora = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), lora)
+    model.save_pretrained(folder := tmp_path / "adapter")
+    truth = WAYS["capture"](model, tokenizer, TURNS)
+    np.testing.assert_array_equal(WAYS["capture"](folder, None, TURNS), truth)
+    assert models.window_of(str(folder)) == 1024
 
 
 def test_the_commands_take_a_conversation(model, tokenizer, tmp_path, capsys):
@@ -271,6 +301,8 @@ def test_the_commands_take_a_conversation(model, tokenizer, tmp_path, capsys):
         path.write_text(json.dumps(content, ensure_ascii=False), encoding)
         assert main(command) == 0
         assert list(ffd.traces.load(trace).token_ids) == text.text_ids(tokenizer, TURNS)
+    assert main([x for x in command if x != "--turns"]) == 0
+    assert "add --turns" in capsys.readouterr().err
     for content, words in (("Hello", "not one conversation"), ('{"a": 1}', "list of turns")):
         path.write_text(content)
         assert main(command) == 1

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import runpy
 import traceback
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from ffd_lab._checks import require
+from ffd_lab._checks import require, warn
 from ffd_lab._files import check_writable, has_content, read_text
 from ffd_lab.config import DEFAULT_DELTA, PRESETS, Config
 
@@ -109,6 +110,8 @@ def text(options: argparse.Namespace, path: Path) -> Any:
     if not content.strip():
         raise ValueError(f"{path} is empty")
     if not vars(options).get("turns"):
+        if "turns" in options and re.match(r'\s*[\[{].{0,200}"role"\s*:', content, re.DOTALL):
+            warn(f"{path} looks like a conversation, and is read as plain text: add --turns")
         return content
     try:
         turns = json.loads(content)
@@ -116,9 +119,6 @@ def text(options: argparse.Namespace, path: Path) -> Any:
         raise ValueError(f"{path} is not one conversation in JSON: {error}") from None
     from ffd_lab.hf.text import check_text
 
-    turns = turns.get("messages") if isinstance(turns, dict) else turns
-    if not isinstance(turns, list):
-        raise ValueError(f'{path} must hold a list of turns, by itself or under "messages"')
     return check_text(str(path), turns)
 
 

@@ -122,7 +122,8 @@ class Results:
     def _check_header(self, stored: Entry, model: Entry, descriptions: dict[str, list]) -> None:
         """Refuse a file of another model, or of rules with other names or settings."""
         if other := models.difference(stored, model):
-            raise self._refusal(f"other {other}, {stored.get(other)}")
+            both = f"{stored.get(other)}, and this one has {model[other]}"
+            raise self._refusal(f"a model with other {other}: {both}")
         if models.predicts_otherwise(stored, model):
             raise self._refusal(f"another model: this one {models.PREDICTS_OTHERWISE}")
 
@@ -133,7 +134,7 @@ class Results:
 
         settings = stored.get("settings", {})
         if settings.keys() != descriptions.keys() or not all(map(is_same, settings)):
-            raise self._refusal(f"other settings, {stored.get('settings')}")
+            raise self._refusal(f"other settings, under the names {', '.join(settings)}")
 
     def _check_by_running(self, stored: list[Sample], run: RunSamples) -> None:
         """Run the shortest stored sample again, and all of them under rules with a new digest."""

@@ -13,7 +13,7 @@ import regex
 from rouge import Rouge
 
 from ffd_lab._checks import check_choice, check_integer, check_number
-from ffd_lab.hf.text import Text, Turn, answer_starts, is_conversation, question_ids, text_ids
+from ffd_lab.hf.text import Text, answer_starts, check_text, question_ids, text_ids
 
 FREE = "free"
 # A letter of a script that has no spaces between its words: Chinese, Japanese, Thai and others.
@@ -50,20 +50,21 @@ def fidelity(
     needed = check_integer("tokens", tokens, low=2) + check_integer("steps", steps, low=1)
     ids = text_ids(tokenizer, text)
     if len(ids) < needed:
-        raise ValueError(f"{name} has {len(ids):,} tokens, and tokens + steps is {needed:,}")
+        raise ValueError(
+            f"{name} has {len(ids):,} tokens, and tokens + steps is {needed:,}: lower tokens "
+            "(--tokens), or give a longer text"
+        )
     return [Sample(name, 0, ids[:tokens], continuation=ids[tokens:needed])]
 
 
-def conversation(
-    tokenizer: Any, turns: Sequence[Turn], *, name: str = "conversation"
-) -> list[Sample]:
+def conversation(tokenizer: Any, turns: Text, *, name: str = "conversation") -> list[Sample]:
     """Follow a conversation from its first answer on. `turns` are as a chat template takes them.
 
     Later questions are decode steps too, so nothing after the prompt is ever read densely. The
     column `answers_at` has the step at which each answer begins.
     """
-    if not is_conversation(turns):
-        raise ValueError('a conversation is a list of {"role": ..., "content": ...}, both strings')
+    if isinstance(turns := check_text(name, turns), str):
+        raise ValueError('a conversation is a list of {"role": ..., "content": ...}')
     ids = text_ids(tokenizer, turns, name)
     if not (starts := answer_starts(tokenizer, turns)):
         raise ValueError(f'{name} has no turn with the role "assistant"')

@@ -36,14 +36,16 @@ def level_field(*, style: str = "icml") -> StyledFigure:
         for ax, length in zip(axes, found.index.unique("length"), strict=True):
             part = found.loc[length].loc[order]
             ax.hlines(order, part.best, part.published, GREY, linewidth=0.8)
-            ax.plot(part.published, order, "o", color=INK, mfc="white", label="as published")
+            ax.plot(part.published, order, "o", color=INK, mfc="white", label="as it comes")
             ax.plot(part.best, order, "s", color=BLUE, label="tuned, with our parts")
-            ax.axvline(part.published["fast"], color=fast, linewidth=0.8, linestyle=":")
+            ax.axvline(
+                part.published["fast"], color=fast, linewidth=0.8, linestyle=":", label="fast"
+            )
             ax.grid(axis="y", color=PALE, linewidth=0.4)
             ax.set_xlabel(f"traffic at error {_ERROR}, {length // 1024}K tokens")
             log_axis(ax, "x")
         axes[0].invert_yaxis()
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 

@@ -22,7 +22,7 @@ def downloading(what: str, advice: str) -> Iterator[dict[str, Any]]:
         cause = first_line(error)
         if silence is not None:
             cause = f"the hub does not answer ({silence}). {cause}"
-        raise ValueError(f"cannot {what}: {cause.rstrip('.')}. {advice}") from error
+        raise ValueError(f"cannot {what}: {cause.rstrip('.: ')}. {advice}") from error
     finally:
         hooks.remove(_limit_waiting)
 

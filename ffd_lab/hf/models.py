@@ -15,6 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from ffd_lab._files import read_json
 from ffd_lab.hf import hub
 
 # Arguments of an attention function that do not change what it computes.
@@ -71,12 +72,14 @@ def resolve(model: Any, tokenizer: Any, revision: str | None) -> tuple[Any, Any]
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    return _from_pretrained(transformers.AutoTokenizer, name, revision)
+    return _from_pretrained(transformers.AutoTokenizer, *_source(name, revision, "tokenizer*"))
 
 
 def window_of(name: str, revision: str | None = None) -> float:
     """The `window` of a model that is not loaded: infinite if it does not say."""
-    return window(_from_pretrained(transformers.AutoConfig, name, revision))
+    return window(
+        _from_pretrained(transformers.AutoConfig, *_source(name, revision, "config.json"))
+    )
 
 
 def window(config: PreTrainedConfig) -> float:
@@ -97,6 +100,15 @@ def _ropes(config: PreTrainedConfig, *kinds: str) -> list[dict[str, Any]]:
     given = getattr(config.get_text_config(), "rope_parameters", None) or {}
     each = [x for x in (given, *given.values()) if isinstance(x, dict)]
     return [x for x in each if x.get("rope_type") in kinds]
+
+
+def _source(name: str, revision: str | None, files: str) -> tuple[str, str | None]:
+    """Where these files are. The folder of an adapter may leave them to its base model."""
+    adapter = Path(name, "adapter_config.json")
+    if adapter.is_file() and not any(Path(name).glob(files)):
+        settings = read_json(adapter)
+        return settings.get("base_model_name_or_path") or name, settings.get("revision")
+    return name, revision
 
 
 def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:

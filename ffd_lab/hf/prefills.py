@@ -83,8 +83,8 @@ def _stored_tokens(model: PreTrainedModel, ids: Sequence[int], path: Path) -> in
         theirs = header["model"]
     if other := models.difference(theirs, ours := models.identify(model)):
         raise ValueError(
-            f"{path} was read by another model: its {other} is {theirs.get(other)}, and this "
-            f"one's is {ours[other]}. Use another file"
+            f"{path} was read by another model: its {other} and this one's differ "
+            f"({theirs.get(other)} against {ours[other]}). Use another file"
         )
     for position, (a, b) in enumerate(zip(stored, ids, strict=False)):
         if a != b:

@@ -3,16 +3,18 @@
 Start tokens and chat templates are dealt with here, for every way into a model.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ffd_lab._checks import check_integers
+from ffd_lab._checks import check_integers, warn
 
 Turn: TypeAlias = Mapping[str, Any]  # as a chat template takes it: {"role": ..., "content": ...}
 Text: TypeAlias = str | Sequence[Turn]
 
 UNFINISHED = "\ufffd"  # what a tokenizer decodes a part of a character to
 _MOST_BYTES = 4  # of a character
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 _CLOSINGS = {
     "<think>": "</think>\n\n",
@@ -36,8 +38,13 @@ def token_ids(
             raise ValueError("pass the model's tokenizer, or give token ids as the text")
         if not text:
             raise ValueError("text is empty")
-        wraps = chat and not _is_chat(tokenizer, text)
-        text = _chat_within(tokenizer, text, most) if wraps else text_ids(tokenizer, text)
+        is_chat = _is_chat(tokenizer, text)
+        if chat and not is_chat:
+            text = _chat_within(tokenizer, text, most)
+        else:
+            text = text_ids(tokenizer, text)
+        if is_chat and most is not None and len(text) > most:
+            warn(f"max_tokens cuts off the last {len(text) - most:,} tokens of the conversation")
     elif chat:
         raise ValueError("chat applies to a string, and the text is token ids")
     return check_integers("text", text, 0, model.get_input_embeddings().num_embeddings - 1)[:most]
@@ -78,23 +85,20 @@ def plain_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 def check_text(name: str, text: Any) -> Text:
-    """A string, or a conversation's turns."""
+    """A string, or a conversation's turns. Those may also lie under the key "messages"."""
     if isinstance(text, str):
+        if len(text) < 256 and os.path.isfile(text):
+            warn(f"{name} is the name of a file, and the model reads only that name: read it first")
         return text
-    if not is_conversation(text):
-        raise ValueError(f"{name} must be a string or a list of turns, got {type(text).__name__}")
-    for number, turn in enumerate(text, start=1):
-        has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
-        if not (has_role and (isinstance(turn.get("content"), str) or turn.get("tool_calls"))):
-            raise ValueError(
-                f'turn {number} of {name} must be {{"role": ..., "content": ...}}, both strings, '
-                f"got {turn!r:.80}"
-            )
-    return [dict(turn) for turn in text]
+    turns: Any = text.get("messages") if isinstance(text, Mapping) else text
+    if not is_conversation(turns):
+        raise ValueError(f"{name} must be a string or a list of turns, got {text!r:.60}")
+    return [_checked_turn(f"turn {i} of {name}", turn) for i, turn in enumerate(turns, start=1)]
 
 
 def is_conversation(text: Any) -> bool:
-    return isinstance(text, list | tuple) and any(isinstance(turn, Mapping) for turn in text)
+    is_list = isinstance(text, list | tuple)
+    return isinstance(text, Mapping) or (is_list and any(isinstance(x, Mapping) for x in text))
 
 
 def has_template(tokenizer: Any) -> bool:
@@ -128,7 +132,7 @@ def halves(text: Text) -> tuple[Text, Text]:
     questions = [i for i, turn in enumerate(text) if turn["role"] == "user"]
     if len(questions) < 2:
         raise ValueError("a conversation with one turn of the user's has no halves: give held_out")
-    sizes = [len(turn.get("content") or "") for turn in text]
+    sizes = [len(turn["content"]) for turn in text]
     middle = min(questions[1:], key=lambda i: abs(sum(sizes[:i]) - sum(sizes[i:])))
     return text[:middle], [*text[: questions[0]], *text[middle:]]
 
@@ -171,6 +175,22 @@ def whole_characters(tokenizer: Any, ids: list[int]) -> str:
     cuts = (ids[: len(ids) - dropped] for dropped in range(_MOST_BYTES))
     texts = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in cuts)
     return max((text.rstrip(UNFINISHED) for text in texts), key=len)
+
+
+def _checked_turn(name: str, turn: Any) -> Turn:
+    """A turn whose content is one string. It may come as a list of parts, or be left to a tool."""
+    fields = turn if isinstance(turn, Mapping) else {}
+    role = fields.get("role")
+    content = fields.get("content")
+    if isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content):
+        content = "".join(str(part["text"]) for part in content)
+    elif content is None and fields.get("tool_calls"):
+        content = ""
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise ValueError(f'{name} must be {{"role": ..., "content": TEXT}}, got {turn!r:.80}')
+    if role not in _ROLES:
+        warn(f"{name} has the role {role!r}, and templates expect one of {', '.join(_ROLES)}")
+    return {**turn, "content": content}
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -97,7 +97,7 @@ def get(method: MethodLike) -> Method:
         return method.rule if method.changes == Parts() else method
     if not isinstance(method, Method):
         raise ValueError(
-            "a method must be a Config such as Config.centered(), a name such as 'quest:0.1', or "
+            "a method must be a Config such as Config.fast(), a name such as 'quest:0.1', or "
             f"a subclass of Method, got {method!r}"
         )
     return _checked(method)

@@ -79,7 +79,7 @@ def calibrate(
         raise ValueError("pass the model's tokenizer")
     usual = min(models.window(model.config), 8192)
     limit = check_integer("max_tokens", usual if max_tokens is None else max_tokens, low=1)
-    both = [token_ids(model, x, tokenizer, limit) if x else [] for x in texts]
+    both = [token_ids(model, x, tokenizer)[:limit] if x else [] for x in texts]
     if both[0] == both[1]:
         raise ValueError("the held-out text is the same as the fitted text, so would check nothing")
     if (shortest := min(map(len, both))) < 4 * config.page_size:

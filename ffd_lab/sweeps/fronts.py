@@ -101,12 +101,14 @@ def best(
         by: Columns such as "layer" or "trace", to get a row for each of their values too.
         of: The figure that `error` is a level of, such as "kl". A "score" must reach it.
     """
+    if isinstance(error, str):
+        raise ValueError(f"here error is the level to stay within: pass error=0.01, of={error!r}")
     level = check_number("error", error, 0)
     check_choice("of", of, (*LOWER_IS_BETTER, *HIGHER_IS_BETTER))
     if of in HIGHER_IS_BETTER and level == 0.05:
         warn(f"{of} need only reach 0.05, which is the default for an error: give its own level")
     keys = list(dict.fromkeys([*([by] if isinstance(by, str) else by), "method"]))
-    fronts = Fronts(table, keys, of, cost)
+    fronts = Fronts(table, keys, of, cost, argument="of")
     rows = fronts.rows
     within = rows[rows[of] >= level if of in HIGHER_IS_BETTER else rows[of] <= level]
     winners = within.sort_values([cost, of], kind="stable").drop_duplicates(keys)
@@ -127,11 +129,19 @@ def _name(point: pd.Series) -> str:
 class Fronts:
     """A curve of `error` against `cost` for each variant of each method, in the groups of `by`."""
 
-    def __init__(self, table: pd.DataFrame, by: str | Sequence[str], error: str, cost: str) -> None:
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        by: str | Sequence[str],
+        error: str,
+        cost: str,
+        argument: str = "error",
+    ) -> None:
+        """`argument` is what the user calls `error`, for a message."""
         self.points = Points(table, by, needed=error)
         means = self.points.table
         errors = [x for x in (*LOWER_IS_BETTER, *HIGHER_IS_BETTER) if x in means]
-        self.error = check_choice("error", error, errors)
+        self.error = check_choice(argument, error, errors)
         self.cost = check_choice("cost", cost, [x for x in COSTS if x in means])
         self.rows = means[~self.points.is_dense].dropna(subset=[cost, error])
         if self.rows.empty:

@@ -21,8 +21,8 @@ def step_positions(
     for end in [length] if lengths is None else check_integers("lengths", lengths, 1, length):
         if spread and not count <= Config.page_size <= end:
             raise ValueError(
-                f"spread takes at most {Config.page_size} steps and at least as many tokens, got "
-                f"{count} steps and {end} tokens"
+                f"spread takes at most {Config.page_size} steps and a text of at least "
+                f"{Config.page_size} tokens, got {count} steps and {end} tokens"
             )
         found.update(with_even_tails([end] * count) if spread else range(end)[-count:])
     return sorted(found)

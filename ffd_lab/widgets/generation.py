@@ -57,7 +57,7 @@ def explore_generation(
         method: Anything that `methods.get` takes. In the explorer, type its name.
         tokens: How many to write.
     """
-    source = prompt if isinstance(prompt, Sequence) else parts.trace_or_example(prompt)
+    source = prompt if isinstance(prompt, Sequence | dict) else parts.trace_or_example(prompt)
     return GenerationExplorer(source, model, tokenizer, method, tokens)
 
 
