@@ -36,6 +36,9 @@ def test_best_is_the_cheapest_measured_point_within_the_error():
     assert found.method.tolist() == ["fast", "quest"]
     assert found.setting[0] == "fast:7.5,bits=1,block_size=4"
     assert found.loc[1, ["setting", "traffic", "error"]].isna().all()
+    for options, words in (({"error": "kl"}, "of='kl'"), ({"of": "kl"}, "of must be one of")):
+        with pytest.raises(ValueError, match=words):
+            best(table, **options)
     assert best(table, 0.2).setting.tolist() == ["fast:7", "quest:0.5"]
     cosines = table.assign(output_cosine=1 - table.error)
     assert best(cosines[:3], 0.98, of="output_cosine").setting.tolist() == ["fast:8"]

@@ -99,9 +99,17 @@ def test_an_exported_script_still_runs(tmp_path, monkeypatch):
     assert list(tmp_path.glob("*.pdf"))
 
 
-@pytest.mark.parametrize("call", (DATA / "show_c6fef62.txt").read_text("utf-8").splitlines())
-def test_copied_notebooks_still_show_their_source(call):
-    assert len(eval(call, {"show": ffd.course.show}).splitlines()) > 1
+@pytest.mark.filterwarnings("ignore:no line there holds")
+@pytest.mark.parametrize("release", ["13b21ca", "c6fef62"])
+def test_copied_notebooks_still_show_their_source(release):
+    for call in (DATA / f"show_{release}.txt").read_text("utf-8").splitlines():
+        assert len(eval(call, {"show": ffd.course.show}).splitlines()) > 1
+
+
+def test_a_line_that_is_gone_shows_the_whole_function():
+    with pytest.warns(UserWarning, match="no line there holds"):
+        shown = ffd.course.show("reference/attention.py", "merge", "gone", "gone too")
+    assert shown == ffd.course.show("reference/attention.py", "merge")
 
 
 def test_a_file_of_each_format_version_is_kept():

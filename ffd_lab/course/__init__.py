@@ -12,7 +12,7 @@ from pathlib import Path
 from textwrap import dedent
 from typing import Any
 
-from ffd_lab._checks import MissingDependencyError, require
+from ffd_lab._checks import MissingDependencyError, require, warn
 from ffd_lab.course.checker import check, ours
 from ffd_lab.course.contest import practice
 from ffd_lab.course.heads import real_head
@@ -69,12 +69,16 @@ def show(file: str, name: str, start: str = "", stop: str = "") -> Source:
         if node is None:
             raise ValueError(f"{file} has no {name}")
     lines = text.split("\n")[node.lineno - 1 : node.end_lineno]
-    lines = lines[_line_with(start, lines) :]
-    return Source(dedent("\n".join(lines[: _line_with(stop, lines) + 1] if stop else lines)))
+    lines = lines[_line_with(start, lines, otherwise=0) :]
+    if stop:
+        lines = lines[: _line_with(stop, lines, otherwise=len(lines)) + 1]
+    return Source(dedent("\n".join(lines)))
 
 
-def _line_with(words: str, lines: list[str]) -> int:
+def _line_with(words: str, lines: list[str], otherwise: int) -> int:
     for number, line in enumerate(lines):
         if words in line:
             return number
-    raise ValueError(f"no line there holds {words!r}")
+    # A notebook that was copied from an earlier release must still run.
+    warn(f"no line there holds {words!r} in this release, so more of the function is shown")
+    return otherwise
