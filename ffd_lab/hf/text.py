@@ -208,10 +208,10 @@ def _is_chat(tokenizer: Any, text: Text) -> bool:
     if not isinstance(text, str):
         return True
     try:
-        marks = template_marks(tokenizer)
-    except ValueError:  # there is no template, or it takes no plain question
+        marks = tuple(template_marks(tokenizer)) if has_template(tokenizer) else ()
+    except ValueError:  # the template takes no plain question
         return False
-    return _without_start(tokenizer, text).startswith(tuple(marks))
+    return bool(marks) and _without_start(tokenizer, text).startswith(marks)
 
 
 def _without_start(tokenizer: Any, text: str) -> str:
