@@ -209,7 +209,8 @@ def test_an_evaluations_answer_does_not_begin_inside_a_thought(real_model, monke
     monkeypatch.setattr(tokenizer, "chat_template", "{{ messages[0].content }} Answer: " + ending)
     (sample,) = ffd.evals.ruler(tokenizer, ["niah_single_1"], tokens=512, samples=1)
     assert [tokenizer.decode(sample.prompt).count(x) for x in ("<think>", "</think>")] == [1, 1]
-    assert "</think>" not in tokenizer.decode(text.chat_ids(tokenizer, "a capture may think"))
+    ids = text.token_ids(real_model[0], "a capture may think", tokenizer, chat=True)
+    assert [tokenizer.decode(ids).count(x) for x in ("<think>", "</think>")] == [1, 0]
 
 
 @torch.no_grad()

@@ -58,7 +58,7 @@ def test_another_model_or_text_is_refused_and_the_file_stays(tmp_path):
         (edited, IDS, "another model: this one gives other keys in layer 1"),
         (hooked, IDS, "another model: this one gives other keys in layer 1"),
         (retrained, IDS, "another model: its weights"),
-        (tiny("llama").bfloat16(), IDS, "its model_dtype is float32"),
+        (tiny("llama").bfloat16(), IDS, "its model_dtype .*float32 against bfloat16"),
         (tiny("qwen2"), IDS, "another model"),
         (model, [*IDS[:200], 1, *IDS[201:]], "another text, which differs at token 200"),
         (tiny("gemma2"), IDS, "do not attend to the whole text"),
