@@ -41,6 +41,11 @@ def require(purpose: str, extra: str, *packages: str) -> None:
     raise MissingDependencyError(f"{purpose} needs {' and '.join(missing)}. {advice}")
 
 
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough to stand in a message of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points at the user's own line, however deep in the package it arises."""
     package = str(Path(__file__).parent)

@@ -11,7 +11,7 @@ import ffd_lab as ffd
 from ffd_lab import evals
 from ffd_lab.cli import main
 from ffd_lab.evals.samples import METRICS
-from ffd_lab.hf import models, text
+from ffd_lab.hf import characters, models, text
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -120,11 +120,12 @@ def test_a_sample_that_cannot_be_filled_says_so(tokenizer, tmp_path):
 def test_no_cut_shows_part_of_a_character(model, script, make):
     tokenizer, words = make(), BOOKS[script][:40]
     ids = text.plain_ids(tokenizer, words)
-    assert "".join(text.token_texts(tokenizer, ids)) == words
+    assert "".join(characters.token_texts(tokenizer, ids)) == words
     for cut in range(20, 24):
         whole = words.encode()[:cut].decode(errors="ignore")
-        assert text.whole_characters(tokenizer, ids[:cut]) == whole
-        assert "".join(text.answer_texts(tokenizer, ids[:cut], ids[cut:])) == words[len(whole) :]
+        assert characters.whole_characters(tokenizer, ids[:cut]) == whole
+        answer = characters.answer_texts(tokenizer, ids[:cut], ids[cut:])
+        assert "".join(answer) == words[len(whole) :]
         trace = ffd.hf.capture(model, ids[:cut], tokenizer=tokenizer, **QUIET)
         assert trace.text() == whole
 
@@ -132,7 +133,7 @@ def test_no_cut_shows_part_of_a_character(model, script, make):
 def test_tokens_that_straddle_characters():
     words = "村口的老磨坊还是没有开工孩子们在河边数石头"
     tokenizer = Straddling(words)
-    assert text.token_texts(tokenizer, list(range(len(tokenizer.pieces)))) == ["", *words]
+    assert characters.token_texts(tokenizer, list(range(len(tokenizer.pieces)))) == ["", *words]
 
 
 def test_a_text_that_is_cut_for_the_template_has_whole_characters(model, tokenizer):
@@ -140,6 +141,15 @@ def test_a_text_that_is_cut_for_the_template_has_whole_characters(model, tokeniz
         options = {"tokenizer": tokenizer, "chat": True, "max_tokens": most}
         shown = ffd.hf.capture(model, BOOKS["Chinese"][:90], **options, **QUIET).text()
         assert BOOKS["Chinese"].startswith(re.search("user:(.+)</s>", shown)[1])
+
+
+def test_longbench_cuts_its_middle_between_characters(tokenizer, tmp_path):
+    line = {"input": "", "context": BOOKS["Chinese"][:900], "answers": ["x"]}
+    (tmp_path / "gov_report.jsonl").write_text(json.dumps(line))
+    for tokens in (1000, 1002, 1004):
+        (sample,) = evals.longbench(tokenizer, ["gov_report"], tokens=tokens, folder=tmp_path)
+        assert "\ufffd" not in tokenizer.decode(sample.prompt)
+        assert tokens - 6 <= len(sample.prompt) + sample.max_new_tokens <= tokens
 
 
 def test_answers_without_spaces_are_scored_by_their_letters():

@@ -19,6 +19,7 @@ from ffd_lab._checks import check_integer
 from ffd_lab._files import PathLike, read_json, read_json_lines, read_text
 from ffd_lab.evals.samples import Sample, check_tasks
 from ffd_lab.hf import hub
+from ffd_lab.hf.characters import without_middle
 from ffd_lab.hf.text import question_ids
 
 _HUB = {
@@ -121,7 +122,7 @@ def longbench(
             for index, (place, record) in enumerate(lines):
                 text = _longbench_prompt(templates[task], place, record)
                 ids = question_ids(tokenizer, text, "", chat and _TASKS[task].chat)
-                found.append(_longbench_sample(task, index, ids, tokens, place, record))
+                found.append(_longbench_sample(tokenizer, task, index, ids, tokens, place, record))
     return found
 
 
@@ -209,7 +210,13 @@ def _longbench_prompt(template: str, place: str, record: dict[str, Any]) -> str:
 
 
 def _longbench_sample(
-    name: str, index: int, ids: list[int], tokens: int, place: str, record: dict[str, Any]
+    tokenizer: Any,
+    name: str,
+    index: int,
+    ids: list[int],
+    tokens: int,
+    place: str,
+    record: dict[str, Any],
 ) -> Sample:
     task = _TASKS[name]
     half = (tokens - task.answer_tokens) // 2
@@ -220,7 +227,7 @@ def _longbench_sample(
     return Sample(
         name,
         index,
-        ids if len(ids) <= tokens - task.answer_tokens else ids[:half] + ids[-half:],
+        ids if len(ids) <= tokens - task.answer_tokens else without_middle(tokenizer, ids, half),
         references=field(place, record, "answers", list),
         metric=task.metric,
         max_new_tokens=task.answer_tokens,

@@ -15,7 +15,7 @@ from transformers import Cache, PreTrainedModel
 from ffd_lab._files import PathLike
 from ffd_lab.config import Config
 from ffd_lab.evals.samples import Sample
-from ffd_lab.hf import Run, enable, hooks, layout, models, prefills, text
+from ffd_lab.hf import Run, characters, enable, hooks, layout, models, prefills, text
 from ffd_lab.hf.caches import MemoryLayer, PackedLayer
 from ffd_lab.hf.rules import RuleAttention
 from ffd_lab.kernels.backends import missing_setting
@@ -147,7 +147,7 @@ class SideBySide:
         self._dense: dict[int, pd.DataFrame] = {}
 
     def text(self) -> str:
-        return text.whole_characters(self.tokenizer, self._ids)
+        return characters.whole_characters(self.tokenizer, self._ids)
 
     @torch.inference_mode()
     def compare(self, settings: Mapping[str, Method], tokens: int) -> pd.DataFrame:
@@ -169,7 +169,7 @@ class SideBySide:
             steps = list(greedy(self.model, self.tokenizer, self._ids[-1], deepcopy(cache), tokens))
             run._restore()  # with no warning if nothing was skipped, which the table shows
         ids, probabilities = zip(*steps, strict=True)
-        words = text.answer_texts(self.tokenizer, self._ids, list(ids))
+        words = characters.answer_texts(self.tokenizer, self._ids, list(ids))
         columns = {
             "step": range(len(ids)),
             "token_id": ids,

@@ -6,8 +6,8 @@ from typing import Any
 
 import regex
 
-from ffd_lab.evals.samples import UNSPACED
 from ffd_lab.hf.text import plain_ids
+from ffd_lab.traces.search import UNSPACED
 
 _SLACK = 0.05  # of a sample's tokens, by which it may be short, or its needle out of place
 _LEAST_SLACK = 32  # tokens

@@ -14,10 +14,9 @@ from rouge import Rouge
 
 from ffd_lab._checks import check_choice, check_integer, check_number
 from ffd_lab.hf.text import Text, answer_starts, check_text, question_ids, text_ids
+from ffd_lab.traces.search import UNSPACED
 
 FREE = "free"
-# A letter of a script that has no spaces between its words: Chinese, Japanese, Thai and others.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]"
 
 
 @dataclass(frozen=True)

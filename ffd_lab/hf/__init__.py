@@ -6,8 +6,9 @@ To follow one decode step, read in this order:
 2. `hooks.Attachment` makes each layer of the model call that in place of its own attention.
 3. `attention.KernelAttention` adds the token to the layer's packed cache, and calls `decode`.
 
-text.py turns texts into ids, models.py loads and runs a model, and layout.py finds out what its
-layers do. Rules with no kernel go through rules.py, and `compile=True` through compiled.py.
+text.py turns texts into ids, characters.py turns them back, models.py loads and runs a model, and
+layout.py finds out what its layers do. Rules with no kernel go through rules.py, and `compile=True`
+through compiled.py.
 """
 
 from ffd_lab._checks import require

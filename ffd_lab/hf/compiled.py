@@ -22,9 +22,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ffd_lab._checks import first_line
 from ffd_lab.hf import hooks, layout, models
 from ffd_lab.hf.caches import PackedLayer
-from ffd_lab.hf.hub import first_line
 
 _OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have just checked the same
 _compiled: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()

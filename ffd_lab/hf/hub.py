@@ -6,6 +6,8 @@ from typing import Any
 
 from huggingface_hub import constants, get_session
 
+from ffd_lab._checks import first_line
+
 
 @contextmanager
 def downloading(what: str, advice: str) -> Iterator[dict[str, Any]]:
@@ -25,10 +27,6 @@ def downloading(what: str, advice: str) -> Iterator[dict[str, Any]]:
         raise ValueError(f"cannot {what}: {cause.rstrip('.: ')}. {advice}") from error
     finally:
         hooks.remove(_limit_waiting)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _why_silent() -> str | None:

@@ -19,10 +19,9 @@ from transformers.cache_utils import (
     LinearAttentionCacheLayerMixin,
 )
 
-from ffd_lab._checks import warn
+from ffd_lab._checks import first_line, warn
 from ffd_lab.hf import hooks, models
 from ffd_lab.hf.caches import REPLACEABLE
-from ffd_lab.hf.hub import first_line
 from ffd_lab.hf.models import Unsupported
 
 _PROMPT = 4  # tokens, and then one step

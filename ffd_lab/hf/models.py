@@ -15,6 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from ffd_lab._checks import first_line
 from ffd_lab._files import read_json
 from ffd_lab.hf import hub
 
@@ -120,7 +121,7 @@ def _from_pretrained(kind: Any, name: str, revision: str | None, **options: Any)
     try:
         return kind.from_pretrained(name, **options)
     except Exception as error:  # each kind of file fails in its own way
-        cause = hub.first_line(error)
+        cause = first_line(error)
         raise ValueError(f"cannot load the model {name!r} from that folder: {cause}") from error
 
 

@@ -13,8 +13,9 @@ from ffd_lab import traces
 from ffd_lab._checks import check_choice, check_integer, check_integers
 from ffd_lab._files import PathLike
 from ffd_lab.hf import hooks, layout, models, prefills
+from ffd_lab.hf.characters import UNFINISHED, token_texts
 from ffd_lab.hf.rules import attention_received
-from ffd_lab.hf.text import UNFINISHED, Text, token_ids, token_texts
+from ffd_lab.hf.text import Text, token_ids
 from ffd_lab.traces.steps import step_positions
 
 _CHUNK = 512  # tokens in one forward pass, so that masks grow with T and not with T²

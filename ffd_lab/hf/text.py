@@ -1,4 +1,4 @@
-"""From a text or a conversation to token ids, and back to a text for each token.
+"""From a text or a conversation to token ids.
 
 Start tokens and chat templates are dealt with here, for every way into a model.
 """
@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ffd_lab._checks import check_integers, warn
+from ffd_lab.hf.characters import whole_characters
 
 Turn: TypeAlias = Mapping[str, Any]  # as a chat template takes it: {"role": ..., "content": ...}
 Text: TypeAlias = str | Sequence[Turn]
 
-UNFINISHED = "\ufffd"  # what a tokenizer decodes a part of a character to
-_MOST_BYTES = 4  # of a character
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 _CLOSINGS = {
@@ -135,46 +134,6 @@ def halves(text: Text) -> tuple[Text, Text]:
     sizes = [len(turn["content"]) for turn in text]
     middle = min(questions[1:], key=lambda i: abs(sum(sizes[:i]) - sum(sizes[i:])))
     return text[:middle], [*text[: questions[0]], *text[middle:]]
-
-
-def answer_texts(tokenizer: Any, prompt: list[int], answer: list[int]) -> list[str]:
-    """`token_texts` of an answer, read on from the start of the prompt's last character."""
-    ends = (prompt[-count:] for count in range(1, 65))
-    before = next((x for x in ends if not tokenizer.decode(x).startswith(UNFINISHED)), prompt)
-    return token_texts(tokenizer, before + answer)[len(before) :]
-
-
-def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Texts that join to the whole. A character of several tokens goes to the last of them."""
-    texts = []
-    context = 0  # decoding begins a little earlier, since some tokenizers drop a first space
-    done = 0  # the latest token that begins with a character
-    given = 0  # of the characters from there on, those that are in `texts`
-    waited = 0  # tokens that have finished no character
-
-    def decode(start: int, stop: int) -> str:
-        return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
-
-    for stop in range(1, len(ids) + 1):
-        text = decode(context, stop)[len(decode(context, done)) :]
-        finished = text.rstrip(UNFINISHED)
-        waited = 0 if len(finished) > given else waited + 1
-        if finished != text and waited < 2 * _MOST_BYTES and stop < len(ids):
-            texts.append(finished[given:])
-            given = max(given, len(finished))
-        else:
-            texts.append(text[given:])
-            context, done = done, stop
-            given = waited = 0
-    return texts
-
-
-def whole_characters(tokenizer: Any, ids: list[int]) -> str:
-    """The text of ids that may have been cut in the middle of a character, without that one."""
-    # Some tokenizers spoil all the characters before an unfinished one, too.
-    cuts = (ids[: len(ids) - dropped] for dropped in range(_MOST_BYTES))
-    texts = (tokenizer.decode(x, clean_up_tokenization_spaces=False) for x in cuts)
-    return max((text.rstrip(UNFINISHED) for text in texts), key=len)
 
 
 def _checked_turn(name: str, turn: Any) -> Turn:

@@ -18,6 +18,7 @@ from ffd_lab._checks import (
     check_choice,
     check_integer,
     check_memory,
+    first_line,
     require,
 )
 from ffd_lab._files import PathLike
@@ -95,7 +96,7 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, MemoryError):
         raise
     except Exception as error:  # three libraries, and a dozen ways for each to fail
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error)
         raise ValueError(
             f"it is damaged, cut short, or not a {path.suffix} file ({cause})"
         ) from None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, whose lines may break in mid-phrase.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\U00020000-\U0003ffff]")
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
+UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\U00020000-\U0003ffff]"
 # The vowel marks of Hebrew and Arabic, which most writers leave out, and Arabic's stretching line.
 _OPTIONAL = re.compile(
     "[\u0591-\u05bd\u05bf\u05c1\u05c2\u05c4\u05c5\u05c7\u0640\u064b-\u065f\u0670]"
@@ -47,7 +47,7 @@ def _pattern(phrase: str) -> str:
     pattern = before = ""
     for word in phrase.split():
         for i, letter in enumerate(word):
-            if before and _UNSPACED.search(before + letter):
+            if before and re.search(UNSPACED, before + letter):
                 pattern += r"\s*"
             elif before and i == 0:
                 pattern += r"\s+"
