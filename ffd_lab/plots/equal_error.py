@@ -118,8 +118,8 @@ def traffic_by(
             note_once(ax, f"95% bands over {cells.over.iloc[0]}")
     if cells.traffic.isna().all():
         raise ValueError(f"no point in the table reaches an error of {error:g}")
-    log_axis(ax, "y")
     ax.set_ylim(cells.traffic.min() / 2, cells.traffic.max() * 2)  # wide bands would flatten it
+    log_axis(ax, "y")
     if pd.api.types.is_integer_dtype(places):
         ax.locator_params(axis="x", integer=True)
     ax.grid(color=PALE, linewidth=0.4)

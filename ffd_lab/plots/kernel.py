@@ -54,6 +54,9 @@ def memory_map(ax: Axes, explanation: Explanation, head: int, *, sequence: int =
         bottom += height + 1
     ax.broken_barh([(0, sealed)], (bottom, bits.scan), color=ORANGE, linewidth=0)
     ax.broken_barh([(sealed, tokens - sealed)], (0, bottom + bits.scan), color=BLUE, linewidth=0)
+    if reads.in_tail:
+        beside: Any = {"xytext": (2, 0), "textcoords": "offset points", "rotation": 90}
+        ax.annotate("tail", (tokens, (bottom + bits.scan) / 2), va="center", size="small", **beside)
     ticks[bottom + bits.scan / 2] = f"scan, {bits.scan:.3g} bits"
     ax.set_yticks(list(ticks), list(ticks.values()))
     ax.tick_params(axis="y", length=0)

@@ -32,6 +32,7 @@ _OUTPUT_ERRORS = ("error", "error_p95", "error_max")
 LOGARITHMIC = (*COSTS, *_OUTPUT_ERRORS, "lse_error", "kl")
 _EXACT = 1e-9  # such a point has no place on a logarithmic axis, and a line to it would mislead
 _MOST_BANDS = 5  # more of them hide each other
+_BAND_ROOM = 10  # how far bands may widen a logarithmic axis: more would flatten the curves
 _USELESS = 0.6  # an output error above which rules are not worth telling apart
 
 Labels = Mapping[str, str] | None  # new names for methods or curves
@@ -225,7 +226,12 @@ class Lines:
         y, curve = self.rows[self.y], self.rows.curve
         inexact = y[y > _EXACT]
         if self.y not in _OUTPUT_ERRORS or floor is None:
-            return np.nan_to_num(inexact.min(), nan=_EXACT) / 2, y.max() * 2
+            low = np.nan_to_num(inexact.min(), nan=_EXACT) / 2
+            high = y.max() * 2
+            if self.bands_over:
+                low = np.clip(np.fmin(low, self.rows._low.min() / 1.1), low / _BAND_ROOM, low)
+                high = np.clip(np.fmax(high, self.rows._high.max() * 1.1), high, high * _BAND_ROOM)
+            return low, high
         # Every curve must show its best point, and two points to make a line.
         worst_best = y.groupby(curve).min().max()
         second_worst = inexact.groupby(curve).agg(lambda x: x.nlargest(2).min())
@@ -239,12 +245,12 @@ class Lines:
                 words = "All are exact: the text is too short to skip in."
                 ax.text(0.5, 0.7, words, ha="center", transform=ax.transAxes)
             low, high = self._log_limits(floor)
-            log_axis(ax, "y", (1,) if high > 2000 * low else (1, 2, 5))
             ax.set_ylim(max(low, _EXACT / 10), max(high, y.min() * 3, _EXACT))
+            log_axis(ax, "y", (1,) if high > 2000 * low else (1, 2, 5))
             x = x[y <= ax.get_ylim()[1]]
         if self.x in COSTS:
-            log_axis(ax, "x")
             ax.set_xlim(min(0.2, max(0.008, x[x > 0].min() / 1.2)), max(1.1, x.max() * 1.1))
+            log_axis(ax, "x")
         elif pd.api.types.is_integer_dtype(x) and x.nunique() <= 8:
             ax.set_xticks(x.unique(), [f"{n:,}" for n in x.unique()])
         ax.grid(color=PALE, linewidth=0.4)

@@ -184,7 +184,10 @@ def label_axes(ax: Axes, x: str, y: str) -> None:
 
 
 def log_axis(ax: Axes, which: str, steps: tuple[int, ...] = (1, 2, 5)) -> None:
-    """Make the axis "x" or "y" logarithmic, with ticks written as plain numbers."""
+    """Make the axis "x" or "y" logarithmic, with ticks written as plain numbers.
+
+    Set its limits first: matplotlib warns if it has to find them for a single point.
+    """
     ax.set(**{f"{which}scale": "log"})
     axis = getattr(ax, f"{which}axis")
     axis.set_major_locator(LogLocator(subs=steps, numticks=30))
