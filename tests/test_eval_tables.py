@@ -106,6 +106,48 @@ def test_the_interval_of_kl_comes_from_each_steps_own(rows):
     assert np.log([row.kl_high / row.kl, row.kl / row.kl_low]) == pytest.approx(reach, rel=0.1)
 
 
+@pytest.fixture
+def questions():
+    """Four questions of one task and two of another. Three of the six are answered rightly."""
+    return pd.DataFrame(
+        {"task": task, "sample": i, "setting": setting, "traffic": traffic, "score": score}
+        for task, scores in {"single": [1, 1, 1, 0], "multikey": [0, 0]}.items()
+        for i, score in enumerate(scores)
+        for setting, traffic in (("dense", 1), ("a:1", 0.1))
+    ).assign(counting="all")
+
+
+@pytest.mark.parametrize("by", [(), "task", "sample", "trace"])
+def test_a_summary_of_a_summary_weighs_each_question_alike(questions, by, tmp_path):
+    ffd.tables.write(summary(questions, by), tmp_path / "a.csv")
+    for table in (summary(questions, by), ffd.tables.read(tmp_path / "a.csv")):
+        found = summary(table)
+        assert (found.score.tolist(), found.samples.tolist()) == ([0.5, 0.5], [6, 6])
+
+
+def test_an_interval_over_questions_does_not_claim_as_many_texts(questions):
+    by_task = evals.summary(questions)
+    assert set(by_task.resampled) == {"4 questions", "2 questions"}
+    assert set(summary(questions, interval=True).resampled) == {"6 questions"}
+    for table in (by_task, summary(questions, "task")):
+        assert set(summary(table, interval=True).resampled) == {"2 tasks"}
+    ax = ffd.figures.curves(questions, "score").axes[0]
+    assert ax.texts[0].get_text() == "95% bands over 6 questions"
+
+
+@pytest.mark.parametrize(("spread", "fits"), [(2, True), (100, False)])
+def test_a_logarithmic_axis_makes_room_for_bands_unless_they_would_flatten_it(spread, fits):
+    table = uneven_texts(by_step=False).query("setting != 'dense'")
+    table["kl"] *= np.repeat([1 / spread, 1, spread], 2)
+    ax = ffd.figures.curves(table, "kl").axes[0]
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    points = ax.lines[0].get_ydata()
+    low, high = ax.get_ylim()
+    assert band.max() > 2 * points.max()
+    assert (low < band.min() and band.max() < high) == fits
+    assert points.min() / 21 < low < points.min() and points.max() < high < points.max() * 21
+
+
 # Each text's losses under dense attention. Under "a:1" each is 1 more, and under "a:2" 0.5 more.
 LOSSES = {("book", 0): [1, 1, 1, 1, 1, 1], ("book", 1): [4, 6], ("code", 0): [2, 3, 3, 4]}
 # (6 + 10 + 12) nats over 12 tokens. By text it would be (1 + 5 + 3) / 3.

@@ -64,8 +64,9 @@ def run(
 
     Args:
         model: A loaded model, or a function that loads it. On a cluster, each worker calls that.
-        settings: A list of rules, as `sweep` takes it. Or a dictionary of them by name, each at
-            its own value unless `grid` gives others.
+        settings: A list of rules, as `sweep` takes it: "fast:7" is one setting, and "fast" is one
+            for each of its usual values of δ. Or a dictionary of rules by name, each at its own
+            value unless `grid` gives others.
         output: Each sample is written there as it ends, and a second call goes on from that file.
             It first runs the shortest stored sample again, to see that the results still hold.
         prefill: A file for the keys and values of the one text that all samples begin with. The

@@ -63,7 +63,7 @@ def _question_figures(part: pd.DataFrame, dense: pd.DataFrame) -> dict[str, Any]
         "score": part.score.mean(),
         "score_low": low,
         "score_high": high,
-        "resampled": f"{len(part)} texts",
+        "resampled": f"{len(part)} questions",
         **_difference(kind, scores - dense.score.to_numpy()),
         "dense_fails": dense.score.mean() < _TOO_HARD,
     }

@@ -97,8 +97,17 @@ class Points:
         """Such as "3 texts", or "2 to 3 texts" if the points differ."""
         counts = self._present.sum(axis=0)
         if counts.min() == counts.max():
-            return f"{counts.min()} {self.unit}"
-        return f"{counts.min()} to {counts.max()} {self.unit}"
+            return f"{counts.min()} {self._unit_name()}"
+        return f"{counts.min()} to {counts.max()} {self._unit_name()}"
+
+    def _unit_name(self) -> str | None:
+        """Questions may all be about one text, so their interval must not claim several."""
+        rows = self.rows
+        if not (is_evaluation(rows) and "score" in rows and rows.score.notna().any()):
+            return self.unit
+        if "sample" not in rows or rows["sample"].isna().any():  # a summary
+            return "tasks"
+        return "questions" if rows.score.notna().all() else "texts and questions"
 
     def resample(self, name: str) -> Resampled:
         """The figure `name` of each row of `table`, with and without each unit."""

@@ -76,7 +76,9 @@ def _evaluation_rows(table: pd.DataFrame, steps_apart: bool) -> pd.DataFrame:
     rows = table.assign(**point, trace=table.task, failure=None, counting=table.get("counting"))
     if "sample" in rows:
         texts = rows.task.astype(str) + " " + rows["sample"].astype(str)
-        rows = rows.assign(trace=texts, samples=1)
+        # A summary may keep the column too. Its rows stand for several samples, and weigh as many.
+        weights = rows.reindex(columns=["samples"]).samples.fillna(1)
+        rows = rows.assign(trace=texts.where(rows["sample"].notna(), rows.task), samples=weights)
     rows = rows.assign(**_token_columns(table))
     if "by_step" in rows:
         records = rows.to_dict("records")
