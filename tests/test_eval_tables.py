@@ -106,6 +106,28 @@ def test_the_interval_of_kl_comes_from_each_steps_own(rows):
     assert np.log([row.kl_high / row.kl, row.kl / row.kl_low]) == pytest.approx(reach, rel=0.1)
 
 
+def test_rows_from_a_csv_give_what_the_rows_themselves_do(rows, tmp_path):
+    ffd.tables.write(rows, tmp_path / "a.csv")
+    back = ffd.tables.read(tmp_path / "a.csv")
+    figures = ["kl", "token_perplexity", "traffic"]
+    for summarize in (evals.summary, summary):
+        np.testing.assert_allclose(summarize(back)[figures], summarize(rows)[figures], rtol=1e-12)
+    ours, theirs = (ffd.figures.drift(x).axes[0].lines[0].get_xydata() for x in (back, rows))
+    np.testing.assert_allclose(ours, theirs)
+    for use in (evals.summary, summary, ffd.figures.drift):
+        with pytest.raises(ValueError, match="the column losses is damaged"):
+            use(back.assign(losses=back.losses.str[:20]))
+
+
+def test_drift_has_bands_for_a_few_curves_or_when_asked(rows):
+    def bands(table, **options):
+        return len(ffd.figures.drift(table, **options).axes[0].collections)
+
+    few = rows[rows.setting.isin(["streaming:0.1", "streaming:0.4"])]
+    assert (bands(few), bands(few, bands=False)) == (2, 0)
+    assert (bands(rows), bands(rows, bands=True)) == (0, 8)
+
+
 @pytest.fixture
 def questions():
     """Four questions of one task and two of another. Three of the six are answered rightly."""

@@ -360,6 +360,8 @@ def test_tables_for_a_paper():
     assert lines[4:6] == ["| a_1 | 0.1234 ± 0.0234 |", r"| \*\*b\*\* | **0.1231** ± 0.0769 |"]
     lopsided = pd.DataFrame({"kl": [0.1], "kl_low": [0.03], "kl_high": [0.3]})
     assert "| 0.10 (0.03 to 0.30) |" in ffd.tables.to_markdown(lopsided, digits=2, plus_minus=True)
+    perfect = pd.DataFrame({"score": [1.0], "score_low": [0.37], "score_high": [1.0]})
+    assert "| 1.00 (0.37 to 1.00) |" in ffd.tables.to_markdown(perfect, digits=2, plus_minus=True)
     for bad, message in [
         ({"best": "least"}, "best must be one of"),
         ({"best": {"kl": "min"}}, "a column in best"),

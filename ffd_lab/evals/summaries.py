@@ -8,6 +8,7 @@ import pandas as pd
 from ffd_lab import _legacy
 from ffd_lab._intervals import interval_of_mean, token_perplexity
 from ffd_lab.evals.decoding import DENSE
+from ffd_lab.tables.csv_file import with_steps_parsed
 
 # What all rows of a task and setting share. The length and the depth are a needle's.
 _SHARED = ("task", "length", "depth", "setting", "method", "variant", "knob", "value", "replicates")
@@ -27,7 +28,10 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     dense, up to 1 - 0.05^(1/n) of further samples could differ, and the interval shows that.
     """
     if not isinstance(table, pd.DataFrame) or not {"task", "sample", "setting"} <= set(table):
-        raise ValueError("table must hold at least one result of evals.run")
+        raise ValueError(
+            "table must hold at least one result of evals.run. A summary goes to sweeps.summary"
+        )
+    table = with_steps_parsed(table)
     rows = []
     for task, of_task in _legacy.comparable_shares(table).groupby("task", sort=False):
         dense = of_task[of_task.setting == DENSE].set_index("sample")

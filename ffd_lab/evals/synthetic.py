@@ -200,6 +200,8 @@ def haystack(
     The tasks are "single" (a fact worded like no other), "multikey" (one of many alike),
     "multivalue" and "multiquery" (two facts each), and "majority" (ten, from all over the text).
 
+    Of `tokens`, 96 or more are kept for a question and its answer. The text fills the rest.
+
     All facts are planted at once, so other tasks or more samples need a prefill and a results file
     of their own. An interval over the questions says nothing of how another text would do.
     """

@@ -47,7 +47,7 @@ def error_traffic(
     main: Sequence[str] | None = None,
     **options: Any,
 ) -> StyledFigure:
-    """Each method's front. `error`, `cost`, `labels` and so on are those of `plots.fronts`.
+    """Each method's front. `error`, `labels`, `bands` and so on are those of `plots.fronts`.
 
     The large panel has the methods in `main`: by default 7, or all of up to 9, your own first. Any
     others are in small panels below it, in front of those in grey.
@@ -75,7 +75,7 @@ def curves(
 def drift(
     rows: pd.DataFrame, y: str = "kl", *, style: str = "icml", width: str = "column", **options: Any
 ) -> StyledFigure:
-    """KL against position, from the rows of an evaluation. `bins` and `labels`: `plots.drift`."""
+    """KL against position, from an evaluation's rows. `bins`, `bands`, `labels`: `plots.drift`."""
     with canvas(style, width, aspect=_curves_aspect(width)) as (figure, ax):
         plots.drift(ax, rows, y, legend=False, **options)
         _legend(ax, width)

@@ -89,11 +89,13 @@ def drift(
     bins: int = 8,
     legend: bool = True,
     labels: Labels = None,
+    bands: bool | None = None,
 ) -> None:
     """The mean of `y` in each of so many `bins` of steps, from the rows of an evaluation.
 
-    The bands are over the texts if each bin has several, and else over the bin's steps. For one
-    conversation, a thin line marks where each later answer begins.
+    `bands` are drawn by default for up to 5 curves. They are over the texts if each bin has
+    several, and else over the bin's steps. For one conversation, a thin line marks where each later
+    answer begins.
     """
     check_columns(rows, "evals.run or evals.load, on texts or free answers", "by_step")
     steps = tidy(rows[rows.by_step.notna()], steps_apart=True)
@@ -102,8 +104,9 @@ def drift(
     middles = (edges[:-1] + edges[1:]) / 2
     position = middles[np.searchsorted(edges, steps.step, side="right") - 1]
     binned = steps.drop(columns="setting").assign(position=position)
-    has_bands = count >= 2 * len(middles)
-    Lines.of_columns(binned, y, "position", has_bands, labels).draw(ax)
+    if bands is None and count < 2 * len(middles):  # some bin has a single step
+        bands = False
+    Lines.of_columns(binned, y, "position", bands, labels).draw(ax)
     ax.set_xlim(0, count)
     if "answers_at" in steps and steps.trace.nunique() == 1:
         for start in str(steps.answers_at.iloc[0]).split()[1:]:

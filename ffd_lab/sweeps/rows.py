@@ -14,6 +14,7 @@ from ffd_lab import _legacy
 from ffd_lab._intervals import PERPLEXITIES, token_perplexity
 from ffd_lab.methods.registry import columns_of
 from ffd_lab.sweeps.measure import FIGURES
+from ffd_lab.tables.csv_file import with_steps_parsed
 
 POINT = ["method", "variant", "value"]
 DENSE = "dense"
@@ -30,7 +31,7 @@ def tidy(table: pd.DataFrame, steps_apart: bool = False) -> pd.DataFrame:
         raise ValueError(f"table must come from sweep or evals, got {found}")
     rows = table.reset_index(drop=True)
     if is_evaluation(rows) and "setting" in rows:
-        rows = _evaluation_rows(rows, steps_apart)
+        rows = _evaluation_rows(with_steps_parsed(rows), steps_apart)
     if missing := [x for x in (*POINT, "samples", "failure", "traffic") if x not in rows]:
         raise ValueError(f"table must come from sweep or evals, but has no column {missing[0]!r}")
     for name in (*figures_in(rows), "samples"):

@@ -1,6 +1,7 @@
 """Tables as CSV, read back rightly even after a spreadsheet has saved them again."""
 
 import csv
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -46,8 +47,8 @@ _NUMBERS = {  # by decimal mark
 def write(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table, whole or not at all. An index of integers with no name is left out.
 
-    Column names come back as text, as do the numbers of a column that also holds text. What could
-    not be read back is refused: a header of several rows, or repeated or empty names.
+    Column names, lists and dictionaries come back as text, as do the numbers of a column that also
+    holds text. A header of several rows is refused, and so are repeated or empty names.
     """
     write_text(path, to_text(table))
 
@@ -103,6 +104,26 @@ def with_index(table: pd.DataFrame) -> pd.DataFrame:
         if not index.get_level_values(name).equals(pd.Index(table[name])):
             raise ValueError(f"the table's index and a column are both called {name!r}: rename one")
     return table.drop(columns=repeated).reset_index()
+
+
+def with_steps_parsed(table: pd.DataFrame) -> pd.DataFrame:
+    """An evaluation's rows, with `losses` and `by_step` as numbers even if a CSV made them text."""
+
+    def parsed(cell: Any, name: str) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        plain = re.sub(r"np\.float\d+\((.*?)\)", r"\1", cell)  # as NumPy prints a number
+        as_json = plain.replace("'", '"').replace("inf", "Infinity").replace("nan", "NaN")
+        try:
+            return json.loads(as_json)
+        except ValueError:
+            raise ValueError(
+                f"the column {name} is damaged at {cell[-30:]!r}. A spreadsheet cuts long cells "
+                "short: use what evals.run or evals.load gives"
+            ) from None
+
+    names = table.columns.intersection(["losses", "by_step"])
+    return table.assign(**{name: [parsed(x, name) for x in table[name]] for name in names})
 
 
 def _guarded(text: str, is_name: bool) -> str:

@@ -93,7 +93,7 @@ def to_latex(
 
     Args:
         plus_minus: True writes each column that has `NAME_low` and `NAME_high` as x ± the farther
-            of the two, or as a range where that would reach below zero and the interval does not.
+            of the two, or as a range where that would pass 0 or 1 and the interval does not.
             A dictionary gives columns the column that holds their ±.
         best: "min" or "max" sets the best of each column of decimals in bold, but passes over
             figures that are better the other way, such as "score" under "min". A dictionary gives
@@ -251,9 +251,10 @@ def _intervals(
     def words(x: float, low: float, high: float) -> str:
         if pd.isna([x, low, high]).any():
             return ""
-        if low >= 0 and high - x > x:  # ± would reach below zero
+        farther = max(x - low, high - x)
+        if x - farther < 0 <= low or high <= 1 < x + farther:
             return f"({low:.{digits}f} to {high:.{digits}f})"
-        return f"± {max(x - low, high - x):.{digits}f}"
+        return f"± {farther:.{digits}f}"
 
     found: dict[Hashable, list[str]] = {}
     folded: list[Hashable] = []
